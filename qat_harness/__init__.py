@@ -1,0 +1,45 @@
+"""Quantization-aware training and structured sparsity for any torch model, verified on the exported file."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from qat_harness.analysis.describe import describe as describe
+    from qat_harness.checkpoint import load as load
+    from qat_harness.checkpoint import save as save
+    from qat_harness.errors import HarnessError as HarnessError
+    from qat_harness.export.onnx_export import export_onnx as export_onnx
+    from qat_harness.nn.registry import register_layer as register_layer
+    from qat_harness.sparsity.masks import keep_masks as keep_masks
+    from qat_harness.sparsity.prune import prune as prune
+    from qat_harness.spec import QuantConfig as QuantConfig
+    from qat_harness.transform.apply import quantize as quantize
+    from qat_harness.transform.calibrate import calibrate as calibrate
+
+# Imported on first use, so that `--help` and config errors do not wait for torch.
+_HOMES = {
+    "HarnessError": "errors",
+    "QuantConfig": "spec",
+    "calibrate": "transform.calibrate",
+    "describe": "analysis.describe",
+    "export_onnx": "export.onnx_export",
+    "keep_masks": "sparsity.masks",
+    "load": "checkpoint",
+    "prune": "sparsity.prune",
+    "quantize": "transform.apply",
+    "register_layer": "nn.registry",
+    "save": "checkpoint",
+}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in ("nn", "training"):
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

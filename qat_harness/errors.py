@@ -1,0 +1,42 @@
+"""Errors that a user can fix. The command line prints these as one message, with no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class HarnessError(Exception):
+    """Base of every error whose message says what was wrong and what to do."""
+
+
+class ConfigError(HarnessError, ValueError):
+    """A setting is unknown, out of range, or does not fit the model."""
+
+
+class DataError(HarnessError, ValueError):
+    """A data set is missing, damaged or past a limit."""
+
+
+class CalibrationError(HarnessError, RuntimeError):
+    """A quantizer has no range, or cannot get one from the given batches."""
+
+
+class CheckpointError(HarnessError, ValueError):
+    """A stored file is damaged, foreign, too new, or made for another model."""
+
+
+class ExportError(HarnessError, RuntimeError):
+    """The model cannot be written or run in the requested form."""
+
+
+class RunError(HarnessError, RuntimeError):
+    """A run cannot go on: its loss diverged, or its folder is taken."""
+
+
+class HarnessWarning(UserWarning):
+    """Something went on, but not as the user may assume."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest of `known`, with a leading space, or nothing."""
+    near = difflib.get_close_matches(word, list(known), n=3, cutoff=0.5)
+    return f" Did you mean {' or '.join(repr(name) for name in near)}?" if near else ""

@@ -1,0 +1,71 @@
+"""Ranges and histograms of a stream of tensors, from which every calibrator and bit-width can be served."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+BINS = 2048  # on each side of zero
+_ELEMENTS_AT_ONCE = 2**22
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """One entry for each of C channels.
+
+    The histogram's limit is always a power of two. Widening it therefore merges whole bins, so that counts stay
+    exact and do not depend on the order of the batches.
+    """
+
+    low: Tensor  # (C,) the least value, at most 0
+    high: Tensor  # (C,) the greatest value, at least 0
+    counts: Tensor | None = None  # (C, 2, BINS) magnitudes of the positive, then the negative values
+    zeros: Tensor | None = None  # (C,) exact zeros, which no bin counts
+
+    @property
+    def amax(self) -> Tensor:
+        return torch.maximum(self.high, -self.low)
+
+    @property
+    def exponent(self) -> Tensor:
+        """The histogram of each channel spans magnitudes from 0 to `2 ** exponent`."""
+        return torch.frexp(self.amax.clamp_min(2.0**-100)).exponent
+
+    @property
+    def bin_width(self) -> Tensor:
+        return torch.exp2(self.exponent.double()) / BINS
+
+    @classmethod
+    def of(cls, rows: Tensor, histogram: bool = True) -> "Statistics":
+        """Of finite values shaped `(C, N)`."""
+        rows = rows.detach().float()
+        ranges = cls(rows.amin(1).clamp_max(0), rows.amax(1).clamp_min(0))
+        if not histogram:
+            return ranges
+        channels = len(rows)
+        width = ranges.bin_width.float()[:, None]
+        offsets = torch.arange(channels, device=rows.device, dtype=torch.int32)[:, None] * (2 * BINS)
+        flat = torch.zeros(channels * 2 * BINS, dtype=torch.int64, device=rows.device)
+        for part in rows.split(max(1, _ELEMENTS_AT_ONCE // channels), dim=1):
+            index = (part / width).abs_().int().add_(offsets).add_(part < 0, alpha=BINS)
+            flat += torch.bincount(index.reshape(-1), minlength=len(flat))
+        counts, zeros = flat.view(channels, 2, BINS), rows.shape[1] - rows.count_nonzero(1)
+        counts[:, 0, 0] -= zeros
+        return cls(ranges.low, ranges.high, counts, zeros)
+
+    def _widened(self, exponent: Tensor) -> Tensor:
+        assert self.counts is not None
+        shift = (exponent - self.exponent).clamp_max(30).long()[:, None, None]
+        index = torch.arange(BINS, device=shift.device) >> shift
+        return torch.zeros_like(self.counts).scatter_add_(2, index.expand_as(self.counts), self.counts)
+
+    def __add__(self, other: "Statistics") -> "Statistics":
+        ranges = Statistics(torch.minimum(self.low, other.low), torch.maximum(self.high, other.high))
+        if self.zeros is None or other.zeros is None:
+            return ranges
+        counts = self._widened(ranges.exponent) + other._widened(ranges.exponent)
+        return Statistics(ranges.low, ranges.high, counts, self.zeros + other.zeros)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """On the CPU, as `Statistics(**tensors)` takes them back."""
+        return {name: value.cpu() for name, value in vars(self).items() if value is not None}

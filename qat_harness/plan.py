@@ -1,0 +1,90 @@
+"""The Plan: plain data that says where every quantizer goes, and what stays float and why.
+
+A *slot* is the module path of one use of a quantizer, such as `layer1.conv1.input_quantizer`. Slots that must have
+the same scale belong to one quantizer.
+"""
+
+from typing import Literal
+
+from qat_harness.settings import Settings
+from qat_harness.spec import QuantSpec, Target
+
+SITE_HOLDER = "site_quantizers"  # the child module that holds the quantizers of functional operations
+
+Treatment = Literal["quantized", "fused", "passes scale", "float"]
+
+
+class Layout(Settings):
+    """Where a weight stores its output and input channels."""
+
+    output_axis: int = 0
+    input_axis: int = 1
+    groups: int = 1
+
+
+class QuantizerPlan(Settings):
+    slots: tuple[str, ...]
+    spec: QuantSpec
+    shape: tuple[int, ...] = ()  # of its amax
+    layout: Layout | None = None  # weights only
+    channel_axis: int = -1  # activations only: the dimension that blocks run along
+
+
+class LayerPlan(Settings):
+    name: str
+    # subclass: becomes a Quant class. intercept: keeps its class, and sites reach its torch function.
+    # wrap: keeps its class, and its forward is given a quantized input and weights.
+    method: Literal["subclass", "intercept", "wrap"]
+    batch_norm: str | None = None  # folds into this layer on export
+    integer_bias: bool = False  # the target's kernel adds the bias in int32
+
+
+class Site(Settings):
+    """The `index`th call of `op` in the forward of the module `owner`."""
+
+    owner: str
+    op: str
+    index: int
+    train_index: int | None  # the same call in train mode; None if it is not made then
+    layer: str | None = None  # the call computes this layer
+    inputs: tuple[str | None, ...] = ()  # a slot for each tensor operand
+    output: str | None = None
+    is_relu: bool = False  # the output quantizer's clamp can stand in for the call
+
+
+class Note(Settings):
+    """What became of one operation or float layer."""
+
+    name: str
+    kind: Literal["operation", "layer"] = "operation"
+    op: str
+    treatment: Treatment
+    reason: str = ""
+
+
+class Plan(Settings):
+    target: Target
+    layers: tuple[LayerPlan, ...] = ()
+    quantizers: tuple[QuantizerPlan, ...] = ()
+    sites: tuple[Site, ...] = ()
+    notes: tuple[Note, ...] = ()
+
+
+class MaskPlan(Settings):
+    """One weight that pruning looked at."""
+
+    layer: str
+    weight: str
+    pattern: str
+    skipped: str | None = None  # the reason
+    restorable: bool = False
+
+
+def join(*names: str) -> str:
+    """A module path; the root's name is empty."""
+    return ".".join(name for name in names if name)
+
+
+def display_name(slot: str) -> str:
+    """A slot as people read it: an operation's quantizer goes by the operation, not by the module that hosts it."""
+    return slot.rpartition(f"{SITE_HOLDER}.")[2].replace("/", ".")

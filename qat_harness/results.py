@@ -1,0 +1,53 @@
+"""`result.json`: the record of one run."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from qat_harness.errors import CheckpointError
+from qat_harness.files import write_text
+
+SCHEMA = 1
+FILE = "result.json"
+STAGES = ("float", "control", "sparse", "ptq", "qat")  # in the order in which they are shown
+
+Result = dict[str, Any]
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def write_result(folder: Path, result: Result) -> None:
+    write_text(folder / FILE, json.dumps(_finite({"schema": SCHEMA} | result), indent=1, default=str) + "\n")
+
+
+def read_result(path: Path) -> Result:
+    try:
+        result = json.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"{path} cannot be read: {error}") from None
+    if not isinstance(result, dict) or not isinstance(result.get("schema"), int) or "status" not in result:
+        raise CheckpointError(f"{path} is not the result of a qat_harness run.")
+    if result["schema"] > SCHEMA:
+        raise CheckpointError(f"{path} has schema {result['schema']}, which needs a newer qat_harness.")
+    return result
+
+
+def final_stage(result: Result) -> str:
+    """The stage whose model is saved and exported."""
+    return next(stage for stage in ("qat", "ptq", "sparse", "float") if stage in result["stages"])
+
+
+def flatten(nested: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """With dotted keys."""
+    flat = {}
+    for key, value in nested.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat

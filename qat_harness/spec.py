@@ -1,0 +1,145 @@
+"""What to quantize and how: one tensor's `QuantSpec`, per-layer `Rule`s and the whole `QuantConfig`."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from omegaconf import OmegaConf
+from pydantic import Field, model_validator
+
+from qat_harness.errors import ConfigError, suggestion
+from qat_harness.files import shipped
+from qat_harness.settings import Settings
+
+NumBits = Annotated[int, Field(ge=2, le=16)]
+Target = Literal["onnxruntime", "tensorrt", "layers"]
+Calibrator = Literal["max", "percentile", "mse", "entropy"]
+
+
+class QuantSpec(Settings):
+    """How one tensor is quantized."""
+
+    enabled: bool = True
+    num_bits: NumBits = 8
+    axis: Annotated[int, Field(ge=-5, le=4)] | None = None
+    calibrator: Calibrator = "max"
+    percentile: float = Field(99.99, gt=0, le=100)
+    symmetric: bool = True
+    unsigned: bool | None = None  # None: unsigned wherever the tensor cannot be negative
+    narrow_range: bool = False
+    dynamic: bool = False
+    block_size: int | None = None  # -1: one block spans all input channels
+    learn_amax: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.dynamic and self.learn_amax:
+            raise ValueError("a dynamic range cannot be learned: set dynamic or learn_amax to false")
+        if self.block_size is not None and self.block_size < 1 and self.block_size != -1:
+            raise ValueError(f"block_size is {self.block_size}; it must be positive, -1 for whole rows, or null")
+        return self
+
+    @property
+    def static_per_tensor(self) -> bool:
+        """Whether one fixed scale serves the tensor, as integer convolution kernels need of their input."""
+        return self.enabled and not self.dynamic and self.axis is None and self.block_size is None
+
+
+class Rule(Settings):
+    """Settings for the layers that `match` (a name, a parent's name or a glob) or `type` selects."""
+
+    match: str | None = Field(None, coerce_numbers_to_str=True)
+    type: str | None = None
+    enabled: bool | None = None
+    weight: dict[str, Any] = {}
+    activation: dict[str, Any] = {}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.match is None) == (self.type is None):
+            raise ValueError("a rule needs either `match` or `type`, as in {match: head, enabled: false}")
+        return self
+
+    def __str__(self) -> str:
+        return f"{{match: {self.match}}}" if self.type is None else f"{{type: {self.type}}}"
+
+
+_ROLE_DEFAULTS: dict[str, dict[str, Any]] = {"weight": {"axis": 0, "narrow_range": True}, "activation": {}}
+
+
+def check_roles(weight: QuantSpec, activation: QuantSpec, target: Target) -> None:
+    """Refuses specs that are valid for some tensor but not in these roles."""
+    if weight.axis not in (None, 0, 1):
+        raise ConfigError(
+            f"weight.axis is {weight.axis}; use null (per tensor), 0 (per output channel) or 1 (per input channel)"
+        )
+    if weight.block_size is not None and weight.axis == 1:
+        raise ConfigError("weight.block_size splits each output channel's inputs, so it cannot go with weight.axis=1")
+    if activation.enabled and not activation.dynamic and (activation.axis == 0 or activation.block_size is not None):
+        raise ConfigError(
+            "activation.axis=0 and activation.block_size depend on the batch: set activation.dynamic=true"
+        )
+    for role, spec in (("weight", weight), ("activation", activation)):
+        if target == "tensorrt" and spec.enabled and (spec.unsigned or not spec.symmetric):
+            raise ConfigError(f"TensorRT has only signed symmetric integers: check {role}.symmetric, {role}.unsigned")
+
+
+class QuantConfig(Settings):
+    """Everything under `quant.`. Most callers start from `QuantConfig.preset`."""
+
+    enabled: bool = True
+    num_bits: NumBits = 8
+    target: Target = "onnxruntime"
+    weight: QuantSpec = Field(default_factory=QuantSpec)
+    activation: QuantSpec = Field(default_factory=QuantSpec)
+    rules: tuple[Rule, ...] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_roles(cls, data: Any) -> Any:
+        if not isinstance(data, Mapping):
+            return data
+        filled = dict(data)
+        for role, defaults in _ROLE_DEFAULTS.items():
+            if isinstance(given := data.get(role, {}), Mapping):
+                filled[role] = defaults | dict(given)
+                if given.get("num_bits") is None:
+                    filled[role]["num_bits"] = data.get("num_bits", 8)
+        return filled
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        check_roles(self.weight, self.activation, self.target)
+        for index, rule in enumerate(self.rules):
+            weight = QuantSpec.parse(self.weight.plain() | rule.weight, f"rules.{index}.weight")
+            activation = QuantSpec.parse(self.activation.plain() | rule.activation, f"rules.{index}.activation")
+            check_roles(weight, activation, self.target)
+        return self
+
+    @property
+    def quantizes(self) -> bool:
+        """Whether any layer can end up quantized."""
+        return self.enabled or bool(self.rules)
+
+    @classmethod
+    def defaults(cls) -> dict[str, Any]:
+        """Every key with its default, each role's `num_bits` left to follow the shared one."""
+        data = cls().plain()
+        for role in _ROLE_DEFAULTS:
+            data[role]["num_bits"] = None
+        return data
+
+    @classmethod
+    def preset(cls, name: str, *overrides: str) -> Self:
+        """A shipped preset, with overrides written as under `quant.`, such as `"weight.axis=null"`."""
+        presets = {path.stem: path for path in sorted((shipped("conf") / "quant").glob("*.yaml"))}
+        if name.lower() not in presets:
+            raise ConfigError(f"There is no preset {name!r}.{suggestion(name, presets)} Presets: {', '.join(presets)}.")
+        data = OmegaConf.merge(cls.defaults(), OmegaConf.load(presets[name.lower()]))
+        for override in overrides:
+            if "=" not in override:
+                raise ConfigError(f"The override {override!r} is not of the form key=value.")
+            try:
+                data.merge_with_dotlist([override])
+            except Exception as error:  # YAML's and OmegaConf's errors share no base
+                raise ConfigError(f"Cannot read the override {override!r}: {error}") from None
+        return cls.parse(OmegaConf.to_container(data, resolve=True), "quant")
