@@ -1,0 +1,2 @@
+# Float throughout, except for the layers that `quant.rules` enable.
+enabled: false

@@ -1,0 +1,112 @@
+"""The model file: a Plan, mask records and tensors. It holds no code, and loads with `weights_only=True`."""
+
+import zipfile
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qat_harness.errors import CheckpointError, ConfigError
+from qat_harness.files import PathLike, replacing
+from qat_harness.models.recipe import Recipe, rebuild, recipe_of
+from qat_harness.nn.slots import slots
+from qat_harness.plan import MaskPlan, Plan
+from qat_harness.sparsity.masks import MASK, PRUNED, mask_plans, record
+from qat_harness.transform.apply import apply_plan, misfit, plan_of
+
+FORMAT, VERSION = "qat_harness.model", 1
+Snapshot = dict[str, Any]
+
+
+def snapshot(model: nn.Module) -> Snapshot:
+    """The contents of a model file. Its tensors are copies on the CPU, and tied ones stay one."""
+    copies: dict[int, Tensor] = {}
+    state = {}
+    for key, value in model.state_dict(keep_vars=True).items():
+        if isinstance(value, Tensor) and id(value) not in copies:
+            copies[id(value)] = value.detach().to("cpu", copy=True)
+        state[key] = copies.get(id(value), value)
+    plan, recipe = plan_of(model), recipe_of(model)
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "recipe": recipe and recipe.plain(),
+        "plan": plan and plan.plain(),
+        "masks": [each.plain() for each in mask_plans(model)],
+        "state": state,
+    }
+
+
+def _state_misfit(model: nn.Module, state: dict[str, Any], plan: Plan | None) -> str | None:
+    added = {slot for quantizer in plan.quantizers for slot in quantizer.slots} if plan else set()
+    stored = {k: v for k, v in state.items() if k.rpartition(".")[0] not in added and not k.endswith((MASK, PRUNED))}
+    own = {key: value for key, value in model.state_dict().items() if not key.endswith((MASK, PRUNED))}
+    for key in {**stored, **own}:
+        if key not in own or key not in stored:
+            return f"only the {'file' if key in stored else 'model'} has {key!r}"
+        if isinstance(own[key], Tensor) and own[key].shape != stored[key].shape:
+            return f"{key!r} is {tuple(stored[key].shape)} in the file and {tuple(own[key].shape)} in the model"
+    return None
+
+
+def restore(stored: Snapshot, model: nn.Module, source: str = "The snapshot") -> nn.Module:
+    """Replays a snapshot on a float model, which is left untouched if the two do not fit."""
+    if plan_of(model) is not None or slots(model):
+        raise CheckpointError(f"{source} must be loaded into a fresh float model, but this one is already quantized.")
+    plan = None if stored["plan"] is None else Plan.parse(stored["plan"])
+    if problem := _state_misfit(model, stored["state"], plan) or (plan and misfit(model, plan)):
+        raise CheckpointError(f"{source} was saved from another model: {problem}.")
+    for each in map(MaskPlan.parse, stored["masks"]):
+        record(model.get_submodule(each.layer), each)
+    if plan is not None:
+        apply_plan(model, plan)
+    for key, tensor in model.state_dict(keep_vars=True).items():
+        saved = stored["state"].get(key)
+        # The memory format picks the kernels, and with them the last bits of the result.
+        if isinstance(saved, Tensor) and saved.shape == tensor.shape and saved.stride() != tensor.stride():
+            tensor.data = torch.empty_like(saved, dtype=tensor.dtype, device=tensor.device)
+    model.load_state_dict(stored["state"])
+    return model
+
+
+def read_tensors(path: PathLike) -> Any:
+    """What `torch.save` wrote, if it is whole and holds only data."""
+    try:
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                if (damaged := archive.testzip()) is not None:
+                    raise ValueError(f"{damaged} fails its checksum")
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except FileNotFoundError:
+        raise CheckpointError(f"There is no file {path}.") from None
+    except Exception as error:  # unpickling arbitrary bytes can fail in any way
+        raise CheckpointError(f"{path} is truncated, damaged, or holds more than tensors and plain data.") from error
+
+
+def save(model: nn.Module, path: PathLike) -> None:
+    """Writes the model's weights, ranges, masks and Plan. An earlier file survives a failed write."""
+    if slots(model) and plan_of(model) is None:
+        raise CheckpointError("Pass the whole model that qh.quantize was given, or save its state_dict yourself.")
+    with replacing(path) as scratch, scratch.open("wb") as file:
+        torch.save(snapshot(model), file)
+
+
+def load(path: PathLike, model: nn.Module | None = None) -> Any:
+    """Opens a file written by `save`, and returns the model in eval mode.
+
+    A run's `model.pt` needs only its path if the model is of a shipped kind. Otherwise pass a fresh float `model`,
+    which is changed in place.
+    """
+    stored = read_tensors(path)
+    if not isinstance(stored, dict) or stored.get("format") != FORMAT:
+        raise CheckpointError(f"{path} was not written by qh.save. For float weights, use model.checkpoint=PATH.")
+    if stored["version"] > VERSION:
+        raise CheckpointError(f"{path} has format version {stored['version']}, which needs a newer qat_harness.")
+    try:
+        if model is None:
+            if stored["recipe"] is None:
+                raise CheckpointError(f"{path} holds a model of your own. Pass a fresh one: qh.load(path, model).")
+            model = rebuild(Recipe.parse(stored["recipe"]))
+        return restore(stored, model, str(path)).eval()
+    except (ConfigError, KeyError) as error:
+        raise CheckpointError(f"{path} cannot be loaded: {error}") from error

@@ -1,0 +1,1 @@
+"""The float models. They know nothing of quantization."""

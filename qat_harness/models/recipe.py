@@ -1,0 +1,65 @@
+"""The plain data from which a shipped kind of model can be built again, with no download and no stored code."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from torch import nn
+
+from qat_harness.errors import ConfigError, suggestion
+from qat_harness.models import small, zoo
+from qat_harness.settings import Settings
+
+_SMALL: dict[str, tuple[Callable[..., nn.Module], dict[str, Any]]] = {
+    "resnet8": (small.ResNet, {"blocks": 1}),
+    "resnet20": (small.ResNet, {"blocks": 3}),
+    "lenet": (small.LeNet, {}),
+    "mlp": (small.MLP, {}),
+}
+
+
+class Recipe(Settings):
+    source: Literal["builtin", "torchvision", "timm", "huggingface"]
+    name: str
+    shape: tuple[int, ...]  # of one input
+    num_classes: int | None  # None for a language model
+    options: dict[str, Any] = {}
+
+
+def recipe_of(model: nn.Module) -> Recipe | None:
+    return model.__dict__.get("_recipe")
+
+
+def _build_small(recipe: Recipe) -> nn.Module:
+    if recipe.name not in _SMALL:
+        raise ConfigError(f"model.name: there is no built-in model {recipe.name!r}.{suggestion(recipe.name, _SMALL)}")
+    cls, options = _SMALL[recipe.name]
+    return cls(recipe.shape, recipe.num_classes, **options | recipe.options)
+
+
+def build(recipe: Recipe, pretrained: bool) -> nn.Module:
+    """The model, which remembers how `rebuild` can make its like."""
+    name, classes, options = recipe.name, recipe.num_classes, recipe.options
+    if classes is None and recipe.source != "huggingface":
+        raise ConfigError(f"{name} classifies images. For text, use model=huggingface or a model._target_.")
+    try:
+        if recipe.source == "builtin":
+            model = _build_small(recipe)
+        elif recipe.source == "torchvision":
+            model = zoo.torchvision_model(name, classes, pretrained, options)
+        elif recipe.source == "timm":
+            model = zoo.timm_model(name, classes, recipe.shape, pretrained, options)
+        else:
+            model, options = zoo.huggingface_model(name, classes, pretrained, options)
+    except TypeError as error:
+        raise ConfigError(f"model.options do not suit {name}: {error}") from error
+    model.__dict__["_recipe"] = recipe.changed(options=options)
+    return model
+
+
+def rebuild(recipe: Recipe) -> nn.Module:
+    """With random weights."""
+    if recipe.source != "huggingface":
+        return build(recipe, pretrained=False)
+    model = zoo.huggingface_from_config(recipe.num_classes, recipe.options)
+    model.__dict__["_recipe"] = recipe
+    return model

@@ -1,0 +1,133 @@
+"""Reaches the functional calls (`+`, `cat`, `F.relu`) in a module's forward without changing its code.
+
+A module that owns sites has its `forward` wrapped so that it runs in a frame. Inside, a `TorchFunctionMode` counts
+the calls of each operation, and hands the planned ones to their handlers.
+"""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+Function = Callable[..., Any]
+Handler = Callable[[Function, tuple[Any, ...], dict[str, Any]], Any]
+Handlers = dict[str, dict[int, Handler]]  # by operation, then by the number of the call
+
+_SPELLINGS = {
+    **{f"{side}{op}": op for op in ("add", "sub", "mul", "div", "pow", "matmul") for side in "ri"},
+    **{f"{side}truediv": "div" for side in ("", "r", "i")},
+    **dict.fromkeys(("concat", "concatenate"), "cat"),
+    **dict.fromkeys(("mm", "bmm"), "matmul"),
+    **dict.fromkeys(("divide", "true_divide"), "div"),
+    "subtract": "sub",
+    "multiply": "mul",
+    "negative": "neg",
+    "clip": "clamp",
+}
+
+
+def op_name(func: Function) -> str:
+    """One name for the function, method, operator and in-place spellings of an operation."""
+    name = getattr(func, "__name__", "").strip("_")
+    return _SPELLINGS.get(name, name)
+
+
+def is_in_place(func: Function, kwargs: dict[str, Any]) -> bool:
+    name = getattr(func, "__name__", "")
+    if name.endswith("__"):
+        return name in ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__", "__setitem__")
+    return name.endswith("_") or bool(kwargs.get("inplace"))
+
+
+def operands(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that a call is given, directly or in a list."""
+    items = [each for item in (*args, *kwargs.values()) for each in (item if type(item) in (list, tuple) else [item])]
+    return [item for item in items if isinstance(item, Tensor)]
+
+
+def is_counted(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Arithmetic on indices and shapes is not counted: it often differs between eager runs and export."""
+    return any(tensor.is_floating_point() for tensor in operands(args, kwargs))
+
+
+def is_transparent(module: nn.Module) -> bool:
+    """Whether a module's calls count as its caller's: `self.relu(x)` is then the same site as `F.relu(x)`."""
+    return type(module).__module__.startswith("torch.nn.modules.") and type(module).__module__.endswith(
+        (".activation", ".pooling", ".padding", ".dropout", ".flatten", ".upsampling", ".batchnorm")
+    ) and not isinstance(module, nn.MultiheadAttention)  # fmt: skip
+
+
+class _Current(threading.local):
+    def __init__(self) -> None:
+        self.handlers: Handlers = {}
+        self.counts: dict[str, int] = {}
+        self.intercepting = False
+
+
+_current = _Current()
+
+
+class _Intercept(TorchFunctionMode):
+    def __torch_function__(self, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        handlers = _current.handlers
+        if handlers and (op := op_name(func)) in handlers and is_counted(args, kwargs):
+            index = _current.counts.get(op, 0)
+            _current.counts[op] = index + 1
+            if index in handlers[op]:
+                return handlers[op][index](func, args, kwargs)
+        return func(*args, **kwargs)
+
+
+def in_frame(handlers: Handlers, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls `function` in a frame of its own. With no handlers, that only hides its calls from the outer frame."""
+    outer = _current.handlers, _current.counts, _current.intercepting
+    _current.handlers, _current.counts = handlers, {}
+    try:
+        if not handlers or _current.intercepting:
+            return function(*args, **kwargs)
+        _current.intercepting = True
+        with _Intercept():
+            return function(*args, **kwargs)
+    finally:
+        _current.handlers, _current.counts, _current.intercepting = outer
+
+
+class WrappedForward:
+    """Stands as one module's `forward`, with its signature. Unlike a hook it also serves `module.forward(x)`."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.replaced: Function | None = module.__dict__.get("forward")
+        module.forward = self
+
+    @property
+    def original(self) -> Function:
+        return self.replaced or functools.partial(type(self.module).forward, self.module)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.original)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.original(*args, **kwargs)
+
+    def remove(self) -> None:
+        if self.replaced is None:
+            del self.module.forward
+        else:
+            self.module.forward = self.replaced
+
+
+class FramedForward(WrappedForward):
+    def __init__(self, module: nn.Module, handlers: Handlers, train_handlers: Handlers | None = None) -> None:
+        super().__init__(module)
+        self.handlers = handlers
+        self.train_handlers = handlers if train_handlers is None else train_handlers
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return in_frame(self.train_handlers if self.module.training else self.handlers, self.original, *args, **kwargs)

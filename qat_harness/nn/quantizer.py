@@ -1,0 +1,172 @@
+"""The stateful quantizer: a spec plus the range that calibration or training found."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from qat_harness.errors import CalibrationError
+from qat_harness.numerics.fake_quant import fake_quantize
+from qat_harness.numerics.granularity import Granularity, as_stored, channels_first
+from qat_harness.numerics.integer import Grid, grid_for
+from qat_harness.plan import Layout
+from qat_harness.spec import QuantSpec
+
+_MARK = "_on_grid_of"
+
+
+def _can_mark() -> bool:
+    # Activation checkpointing needs the same calls when it recomputes, and by then the marks may be gone.
+    if torch.compiler.is_compiling() or torch.is_inference_mode_enabled():
+        return False
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+
+
+class TensorQuantizer(nn.Module):
+    """Fake-quantizes a tensor as `spec` says. A static one refuses to run until it has a range.
+
+    `layout` makes it a weight's quantizer, whose `axis` means output (0) or input (1) channels.
+    """
+
+    _amax: Tensor
+    _amin: Tensor | None
+    log_gain: nn.Parameter | None
+
+    def __init__(
+        self,
+        spec: QuantSpec | None = None,
+        *,
+        name: str = "This quantizer",
+        shape: tuple[int, ...] = (),
+        layout: Layout | None = None,
+        channel_axis: int = -1,
+    ) -> None:
+        super().__init__()
+        self.spec = spec or QuantSpec()
+        self.name, self.layout, self.channel_axis = name, layout, channel_axis
+        self.granularity = Granularity.of(self.spec, layout is not None, channel_axis)
+        self.calibrated = False  # mirrors the buffers, so that a forward never waits for the device
+        unset = torch.full(shape, torch.nan, dtype=torch.float32)
+        self.register_buffer("_amax", unset, persistent=self.static)
+        self.register_buffer("_amin", unset.clone() if self.static and not self.spec.symmetric else None)
+        # The range is multiplied by exp(log_gain): it stays positive, and one learning rate suits every layer.
+        learned = self.static and self.spec.learn_amax
+        self.register_parameter("log_gain", nn.Parameter(torch.zeros_like(unset)) if learned else None)
+
+    @property
+    def enabled(self) -> bool:
+        return self.spec.enabled
+
+    @property
+    def static(self) -> bool:
+        return self.spec.enabled and not self.spec.dynamic
+
+    @property
+    def num_bits(self) -> int:
+        return self.spec.num_bits
+
+    @property
+    def axis(self) -> int | None:
+        return self.spec.axis
+
+    @property
+    def amax(self) -> Tensor | None:
+        """The top of the range: a scalar, or one value for each channel or block. None if there is none yet."""
+        if not self.calibrated:
+            return None
+        return self._amax if self.log_gain is None else self._amax * self.log_gain.detach().exp()
+
+    @amax.setter
+    def amax(self, value: Tensor | float) -> None:
+        amax = torch.as_tensor(value, dtype=torch.float32)
+        if amax.numel() == self._amax.numel():
+            amax = amax.reshape(self._amax.shape)
+        elif amax.numel() == 1:
+            amax = amax.reshape(()).expand(self._amax.shape)
+        self.set_range(torch.zeros_like(amax) if self.spec.unsigned else -amax, amax)
+
+    def set_range(self, amin: Tensor, amax: Tensor) -> None:
+        if not bool((amax.isfinite() & amin.isfinite() & (amax >= 0)).all()):
+            raise CalibrationError(f"{self.name}: amax must be finite and not negative.")
+        with torch.inference_mode(False), torch.no_grad():
+            self._resize(amax.shape)
+            self._amax.copy_(amax)
+            if self._amin is not None:
+                self._amin.copy_(amin)
+            if self.log_gain is not None:
+                self.log_gain.zero_()
+        self.calibrated = True
+
+    def _resize(self, shape: torch.Size) -> None:
+        for state in (self._amax, self._amin, self.log_gain):
+            if state is not None and state.shape != shape:
+                state.data = state.new_zeros(shape)
+
+    def arranged(self, x: Tensor) -> Tensor:
+        """`x` in the order that `granularity` describes."""
+        return x if self.layout is None else channels_first(x, self.layout, self.axis == 1)
+
+    def restored(self, x: Tensor) -> Tensor:
+        """Undoes `arranged`."""
+        return x if self.layout is None else as_stored(x, self.layout, self.axis == 1)
+
+    def grid(self, x: Tensor | None = None) -> Grid:
+        """With scales shaped as `amax`. A dynamic quantizer needs the `arranged` tensor."""
+        if self.spec.dynamic:
+            assert x is not None
+            low, high = self.granularity.extremes(x.detach())
+            return grid_for(self.spec, torch.maximum(high, -low) if self.spec.symmetric else high, low)
+        if not self.calibrated:
+            raise CalibrationError(
+                f"{self.name} has no amax. Call qh.calibrate(model, batches) first, with batches that reach it."
+            )
+        grid = grid_for(self.spec, self._amax, self._amin)
+        return grid if self.log_gain is None else grid._replace(scale=grid.scale * self.log_gain.exp())
+
+    def spread(self, grid: Grid, x: Tensor) -> Grid:
+        """`grid`, shaped to broadcast against the `arranged` tensor."""
+        if self.granularity.axis is None:
+            return grid
+        zero_point = None if grid.zero_point is None else self.granularity.spread(grid.zero_point, x)
+        return Grid(self.granularity.spread(grid.scale, x), zero_point, grid.qmin, grid.qmax)
+
+    def forward(self, x: Tensor, relu: bool = False) -> Tensor:
+        """Quantizes `x`, or `relu(x)`. Its own unchanged output passes untouched, so a shared edge is done once."""
+        if not self.enabled or x.numel() == 0:
+            return x.relu() if relu else x
+        marking = self.layout is None and _can_mark()
+        if marking and not relu and _MARK in x.__dict__ and x.__dict__[_MARK] == (id(self), x._version):
+            return x
+        arranged = self.arranged(x)
+        y = self.restored(fake_quantize(arranged, self.spread(self.grid(arranged), arranged), relu))
+        if marking:
+            y.__dict__[_MARK] = (id(self), y._version)
+        return y
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        stored = state_dict.get(prefix + "_amax")
+        if stored is not None and self._amax.ndim == 0 and self.granularity.axis is not None:
+            self._resize(stored.shape)  # its channels were unknown when it was made
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        self.calibrated = not bool(self._amax.isnan().any())
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Ranges follow the model's device, but stay float32 under `half()` and the like."""
+
+        def keep_float32(tensor: Tensor) -> Tensor:
+            moved = fn(tensor)
+            return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
+
+        return super()._apply(keep_float32, recurse)
+
+    def extra_repr(self) -> str:
+        if not self.enabled:
+            return "disabled"
+        amax = self.amax
+        if amax is None:
+            state = "dynamic" if self.spec.dynamic else "uncalibrated"
+        else:
+            state = f"amax={amax.item():.4g}" if amax.numel() == 1 else f"amax={amax.min():.4g}..{amax.max():.4g}"
+        shared = f"axis={self.axis}" if self.spec.block_size is None else f"block_size={self.spec.block_size}"
+        return f"{'u' if self.spec.unsigned else ''}int{self.num_bits}, {shared}, {state}"

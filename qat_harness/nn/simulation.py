@@ -1,0 +1,137 @@
+"""How a weighted layer computes under fake quantization. Export and conversion put their own runner in its place."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from qat_harness.nn.folding import (
+    SMALLEST_GAIN,
+    FrozenWeight,
+    fitting_scale,
+    folded_bias,
+    gain_of,
+    has_output_scales,
+    simulated_gain,
+)
+from qat_harness.nn.frames import Function
+from qat_harness.nn.quantizer import TensorQuantizer
+from qat_harness.numerics.granularity import as_stored, channels_first
+from qat_harness.numerics.integer import codes
+from qat_harness.plan import Layout
+
+
+def slot_names(weights: dict[str, Layout]) -> dict[str, str]:
+    """The attribute that holds each weight's quantizer. The first is always `weight_quantizer`."""
+    return {name: f"{name}_quantizer" if index else "weight_quantizer" for index, name in enumerate(weights)}
+
+
+def _per_output(factors: Tensor, like: Tensor) -> Tensor:
+    return factors.reshape(-1, *[1] * (like.ndim - 1))
+
+
+def scaled_outputs(weight: Tensor, layout: Layout, factors: Tensor) -> Tensor:
+    """A stored weight with each output channel multiplied by its factor."""
+    return as_stored(channels_first(weight, layout) * _per_output(factors, weight), layout)
+
+
+def _is_active(quantizer: nn.Module) -> bool:
+    return isinstance(quantizer, TensorQuantizer) and quantizer.enabled
+
+
+class Simulation:
+    """Stands as `layer.runner`. The BatchNorm stays a live module, so the layer alone still computes what it did."""
+
+    def __init__(
+        self, layer: nn.Module, weights: dict[str, Layout], batch_norm: nn.Module | None, integer_bias: bool
+    ) -> None:
+        self.layer: Any = layer
+        self.weights, self.batch_norm, self.integer_bias = weights, batch_norm, integer_bias
+        self.slots = slot_names(weights)
+
+    def quantizer(self, name: str) -> TensorQuantizer:
+        return getattr(self.layer, self.slots[name])
+
+    def to_quantize(self, name: str, weight: Tensor) -> Tensor:
+        """The tensor that the weight's quantizer is given."""
+        gain = simulated_gain(self.batch_norm, self.quantizer(name).spec)
+        return weight if gain is None else scaled_outputs(weight, self.weights[name], gain)
+
+    def weight(self, name: str, weight: Tensor) -> Tensor:
+        quantizer = self.quantizer(name)
+        gain = simulated_gain(self.batch_norm, quantizer.spec) if _is_active(quantizer) else None
+        if gain is None:
+            return quantizer(weight)
+        layout = self.weights[name]
+        return scaled_outputs(quantizer(scaled_outputs(weight, layout, gain)), layout, 1 / gain).to(weight.dtype)
+
+    def linear(
+        self, x: Tensor, input_slot: str, name: str, weight: Tensor, bias: Tensor | None, rows: slice | None = None
+    ) -> Tensor:
+        """`rows` picks output channels of the weight and the bias."""
+        x, bias = getattr(self.layer, input_slot)(x), self.deployed_bias(weight, bias)
+        weight = channels_first(self.weight(name, weight), self.weights[name])
+        if rows is not None:
+            weight, bias = weight[rows], None if bias is None else bias[rows]
+        return F.linear(x, weight, bias)
+
+    def conv(self, func: Function, x: Tensor, weight: Tensor, bias: Tensor | None, *args: Any, **kwargs: Any) -> Tensor:
+        x, bias = self.layer.input_quantizer(x), self.deployed_bias(weight, bias)
+        return self.output(func(x, self.weight("weight", weight), bias, *args, **kwargs))
+
+    def embedding(self, indices: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return F.embedding(indices, self.weight("weight", weight), *args, **kwargs)
+
+    def output(self, y: Tensor) -> Tensor:
+        quantizer = self.layer._modules.get("output_quantizer")
+        return y if quantizer is None else quantizer(y)
+
+    def _folded_scale(self, quantizer: TensorQuantizer, scale: Tensor) -> Tensor:
+        if self.batch_norm is None or not has_output_scales(quantizer.spec):
+            return scale
+        return scale * _per_output(gain_of(self.batch_norm).abs().clamp_min(SMALLEST_GAIN), scale)
+
+    def deployed_bias(self, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+        """The bias, moved by as much as the deployed kernel's rounding to int32 will move it."""
+        norm, quantizer = self.batch_norm, self.layer.weight_quantizer
+        if not self.integer_bias or (bias is None if norm is None else norm.training):
+            return bias
+        if not (_is_active(quantizer) and _is_active(self.layer.input_quantizer)):
+            return bias
+        with torch.no_grad():
+            deployed, input_scale = folded_bias(norm, bias), self.layer.input_quantizer.grid().scale
+            assert deployed is not None
+            arranged = quantizer.arranged(self.to_quantize("weight", weight)) if quantizer.spec.dynamic else None
+            grid = quantizer.grid(arranged)
+            step = input_scale * fitting_scale(deployed, input_scale, self._folded_scale(quantizer, grid.scale))
+            moved = (deployed / step).round() * step - deployed
+            if norm is not None:
+                gain = gain_of(norm)
+                moved = torch.where(gain.abs() > SMALLEST_GAIN, moved / gain, 0)
+        return moved.to(weight.dtype) if bias is None else bias + moved.to(bias.dtype)
+
+    @torch.no_grad()
+    def freeze(self, name: str, weight: Tensor, bias: Tensor | None) -> FrozenWeight:
+        """The trained codes and scales. Folding changes only the scales, and the signs where a gain is negative."""
+        quantizer, norm = self.quantizer(name), self.batch_norm
+        arranged = quantizer.arranged(self.to_quantize(name, weight))
+        grid = quantizer.grid(arranged)
+        found = codes(arranged, quantizer.spread(grid, arranged))
+        if norm is not None and simulated_gain(norm, quantizer.spec) is None:
+            found *= _per_output(torch.where(gain_of(norm) < 0, -1, 1), found)
+        grid, bias = grid._replace(scale=self._folded_scale(quantizer, grid.scale)), folded_bias(norm, bias)
+        if not self.integer_bias or bias is None:
+            return FrozenWeight(found, grid, bias)
+        input_scale = self.layer.input_quantizer.grid().scale
+        scale = fitting_scale(bias, input_scale, grid.scale)
+        if bool((scale > grid.scale).any()):  # such a channel's weights are negligible beside its bias
+            found = (found * _per_output(grid.scale / scale, found)).round()
+            grid = grid._replace(scale=scale)
+        return FrozenWeight(found, grid, bias, input_scale * grid.scale)
+
+
+def runners(model: nn.Module) -> dict[str, Simulation]:
+    """The runner of each quantized layer that has weights."""
+    found = ((name, module.__dict__.get("runner")) for name, module in model.named_modules())
+    return {name: runner for name, runner in found if isinstance(runner, Simulation)}

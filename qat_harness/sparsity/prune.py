@@ -1,0 +1,109 @@
+"""Decides which weights can be pruned, and prunes them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qat_harness.errors import ConfigError
+from qat_harness.nn.names import depth_of_match, require_match
+from qat_harness.nn.registry import kind_of
+from qat_harness.numerics.granularity import as_stored, channels_first
+from qat_harness.pattern import Pattern
+from qat_harness.plan import Layout, MaskPlan
+from qat_harness.sparsity.masks import MASK, PRUNED, mask_plans, record
+from qat_harness.sparsity.patterns import mask_for
+
+Names = Sequence[str] | str
+
+
+def plan_masks(
+    model: nn.Module, pattern: Pattern, include: Names = (), exclude: Names = (), aligned: bool = True
+) -> list[MaskPlan]:
+    include, exclude = ([names] if isinstance(names, str) else list(names) for names in (include, exclude))
+    modules = dict(model.named_modules())
+    for key, names in (("include", include), ("exclude", exclude)):
+        for name in names:
+            require_match(name, list(modules), f"{key}: {name!r}")
+
+    plans, skipped_by = [], {}
+    for name, module in modules.items():
+        kind = kind_of(module)
+        for weight, layout in kind.weights(module).items() if kind else ():
+            stored = module._parameters.get(weight)
+            if kind is not None and not kind.prunable:
+                reason: str | None = f"{type(module).__name__} layers have no sparse kernels"
+            elif any(depth_of_match(each, name) is not None for each in exclude):
+                reason = "excluded by name"
+            elif include and all(depth_of_match(each, name) is None for each in include):
+                reason = "not among the included layers"
+            elif stored is None:
+                reason = "its weight is computed, not stored"
+            else:
+                outputs, inputs = channels_first(stored.to("meta"), layout).shape[:2]
+                reason = pattern.objection(outputs, inputs, aligned)
+            if reason is not None:
+                skipped_by[id(stored)] = name
+            plans.append(MaskPlan(layer=name, weight=weight, pattern=pattern.name, skipped=reason))
+    for index, plan in enumerate(plans):
+        tied = skipped_by.get(id(modules[plan.layer]._parameters.get(plan.weight)))
+        if plan.skipped is None and tied is not None:
+            plans[index] = plan.changed(skipped=f"tied to {tied}, which is not pruned")
+    return plans
+
+
+@torch.no_grad()
+def set_masks(model: nn.Module, plans: Sequence[MaskPlan], choose: Callable[[Tensor], Tensor]) -> None:
+    """Masks each planned weight by `choose`, which sees it as `(outputs, inputs, ...)`."""
+    chosen: dict[int, tuple[Tensor, Tensor]] = {}  # tied weights get one mask
+    for plan in plans:
+        layer = model.get_submodule(plan.layer)
+        if plan.skipped is not None:
+            if not hasattr(layer, plan.weight + MASK):
+                record(layer, plan)
+            continue
+        record(layer, plan)
+        weight, pruned, kind = getattr(layer, plan.weight), getattr(layer, plan.weight + PRUNED, None), kind_of(layer)
+        if id(weight) not in chosen:
+            dense = weight.clone() if pruned is None else weight + pruned
+            layout = kind.weights(layer)[plan.weight] if kind else Layout()
+            chosen[id(weight)] = dense, as_stored(choose(channels_first(dense, layout)).bool(), layout)
+        dense, mask = chosen[id(weight)]
+        getattr(layer, plan.weight + MASK).copy_(mask)
+        weight.copy_(dense.masked_fill(~mask, 0))
+        if pruned is not None:
+            pruned.copy_(dense.masked_fill(mask, 0))
+
+
+def prune(
+    model: nn.Module,
+    pattern: str = "m4n2_1d",
+    *,
+    include: Names = (),
+    exclude: Names = (),
+    aligned: bool = True,
+    fraction: float = 0.5,
+    restorable: bool = False,
+) -> Any:
+    """Zeroes the smallest weights in place, gives each pruned layer a mask, and returns the model.
+
+    `pattern` is N:M along the input channels (`m4n2_1d`), along inputs and outputs (`m4n2_2d_best`), or blocks
+    (`block1x4`) pruned up to `fraction`. `include` and `exclude` hold names, parents' names or globs. `aligned` skips
+    N:M layers whose outputs are no multiple of 8 or inputs no multiple of 16, as apex does. `restorable` keeps the
+    pruned values, which then compete again when `prune` is called anew. Use `keep_masks` to train the result.
+    """
+    parsed = Pattern.parse(pattern, fraction)
+    plans = [plan.changed(restorable=restorable) for plan in plan_masks(model, parsed, include, exclude, aligned)]
+    set_masks(model, plans, lambda weight: mask_for(parsed, weight))
+    return model
+
+
+@torch.no_grad()
+def restore_pruned(model: nn.Module) -> None:
+    """Puts back the values that `prune(..., restorable=True)` removed. The masks then keep everything."""
+    plans = [plan for plan in mask_plans(model) if plan.skipped is None]
+    for plan in plans:
+        if not hasattr(model.get_submodule(plan.layer), plan.weight + PRUNED):
+            raise ConfigError(f"The pruned values of {plan.layer} were not kept. Prune with restorable=True.")
+    set_masks(model, plans, torch.ones_like)

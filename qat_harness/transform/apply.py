@@ -1,0 +1,124 @@
+"""Carries a Plan out on a float model, in place."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import nn
+
+from qat_harness.errors import ConfigError
+from qat_harness.nn.calling import device_of
+from qat_harness.nn.frames import FramedForward, Handler, Handlers, is_transparent
+from qat_harness.nn.handlers import LayerCall, OperationCall, QuantizedForward
+from qat_harness.nn.quantizer import TensorQuantizer
+from qat_harness.nn.registry import kind_of, subclass_for
+from qat_harness.nn.simulation import Simulation
+from qat_harness.nn.slots import slots
+from qat_harness.plan import SITE_HOLDER, LayerPlan, Plan, Site, display_name
+from qat_harness.spec import QuantConfig
+from qat_harness.transform.observe import observe
+from qat_harness.transform.placement import place
+
+# These switches send torch's transformer layers down fused paths that would bypass their children.
+_FAST_PATHS = {nn.TransformerEncoderLayer: "activation_relu_or_gelu", nn.TransformerEncoder: "use_nested_tensor"}
+
+
+def plan_of(model: nn.Module) -> Plan | None:
+    return model.__dict__.get("_quant_plan")
+
+
+def quantize(model: nn.Module, config: QuantConfig | str, example_inputs: Any) -> Any:
+    """Adds quantizers to `model` in place and returns it. Call `calibrate` next.
+
+    `config` may be a preset's name. `example_inputs` (a tensor, a tuple of arguments or a dict of keywords) are run
+    through the model to see what happens between its layers. The model keeps its class, signature and Parameters.
+    """
+    if not isinstance(config, QuantConfig):
+        config = QuantConfig.preset(config) if isinstance(config, str) else QuantConfig.parse(config, "quant")
+    if plan_of(model) is not None or slots(model):
+        raise ConfigError("The model is already quantized. Pass a fresh float model, or a deepcopy made beforehand.")
+    if config.quantizes:
+        apply_plan(model, place(model, config, observe(model, example_inputs)))
+    return model
+
+
+def misfit(model: nn.Module, plan: Plan) -> str | None:
+    """Why a Plan cannot be applied to this model, if it cannot."""
+    modules = dict(model.named_modules())
+    hosts = [slot.rpartition(".")[0].removesuffix(SITE_HOLDER).rstrip(".") for q in plan.quantizers for slot in q.slots]
+    norms = [layer.batch_norm for layer in plan.layers if layer.batch_norm is not None]
+    for name in (*hosts, *norms, *(site.owner for site in plan.sites)):
+        if name not in modules:
+            return f"it has no module {name!r}"
+    for layer in plan.layers:
+        module = modules[layer.name]
+        if kind_of(module) is None or (layer.method == "subclass" and subclass_for(module) is None):
+            return f"its {layer.name!r} is a {type(module).__name__}, which is another or an unregistered layer type"
+    return None
+
+
+def _convert_layer(model: nn.Module, layer: LayerPlan) -> None:
+    module: Any = model.get_submodule(layer.name)
+    kind = kind_of(module)
+    assert kind is not None
+    if weights := kind.weights(module):
+        norm = None if layer.batch_norm is None else model.get_submodule(layer.batch_norm)
+        module.runner = Simulation(module, weights, norm, layer.integer_bias)
+    if layer.method == "subclass":
+        module.__class__ = kind.subclass
+    elif layer.method == "wrap":
+        QuantizedForward(module)
+
+
+def _attach(model: nn.Module, slot: str, quantizer: TensorQuantizer) -> None:
+    path, _, name = slot.rpartition(".")
+    host_path, _, last = path.rpartition(".")
+    host = model.get_submodule(host_path if last == SITE_HOLDER else path)
+    quantizer.to(device_of(host) or device_of(model)).train(host.training)
+    if last == SITE_HOLDER and not hasattr(host, SITE_HOLDER):
+        host.add_module(SITE_HOLDER, nn.ModuleDict().train(host.training))
+    model.get_submodule(path).add_module(name, quantizer)
+
+
+def _handler(model: nn.Module, site: Site) -> Handler:
+    if site.layer is not None:
+        return LayerCall(model.get_submodule(site.layer))
+    tensors = (*site.inputs, site.output)
+    holder = model.get_submodule(next(slot for slot in tensors if slot).rpartition(".")[0])
+    *inputs, output = (slot and slot.rpartition(".")[2] for slot in tensors)
+    return OperationCall(holder, tuple(inputs), output, site.is_relu)
+
+
+def _open_frames(model: nn.Module, sites: tuple[Site, ...], modules: dict[str, nn.Module]) -> None:
+    tables: dict[str, tuple[Handlers, Handlers]] = defaultdict(lambda: ({}, {}))
+    for site in sites:
+        handler = _handler(model, site)
+        for table, index in zip(tables[site.owner], (site.index, site.train_index), strict=True):
+            if index is not None:
+                table.setdefault(site.op, {})[index] = handler
+    # A module without sites needs a frame too, or its calls would be counted as its caller's.
+    for name, module in modules.items() if sites else ():
+        if name in tables or not (is_transparent(module) or type(module).forward is nn.Module.forward):
+            FramedForward(module, *tables[name])
+
+
+def apply_plan(model: nn.Module, plan: Plan) -> None:
+    modules = {name: module for name, module in model.named_modules() if not isinstance(module, torch.jit.ScriptModule)}
+    for layer in plan.layers:
+        _convert_layer(model, layer)
+    for planned in plan.quantizers:
+        quantizer = TensorQuantizer(
+            planned.spec,
+            name=display_name(planned.slots[0]),
+            shape=planned.shape,
+            layout=planned.layout,
+            channel_axis=planned.channel_axis,
+        )
+        for slot in planned.slots:
+            _attach(model, slot, quantizer)
+    _open_frames(model, plan.sites, modules)
+    for module in modules.values():
+        for cls, switch in _FAST_PATHS.items():
+            if isinstance(module, cls):
+                setattr(module, switch, False)
+    model.__dict__["_quant_plan"] = plan

@@ -1,0 +1,143 @@
+"""Calibration in two steps: gather statistics from the float model, then pick each range from them."""
+
+import warnings
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qat_harness.errors import CalibrationError, HarnessWarning
+from qat_harness.nn.calling import Forward, call, evaluating
+from qat_harness.nn.quantizer import TensorQuantizer
+from qat_harness.nn.simulation import runners
+from qat_harness.nn.slots import quantizers, slots, swapped
+from qat_harness.numerics.calibrators import range_from_statistics, range_from_values
+from qat_harness.numerics.granularity import Granularity
+from qat_harness.numerics.statistics import Statistics
+from qat_harness.plan import display_name
+from qat_harness.spec import QuantSpec
+
+Range = tuple[Tensor, Tensor]
+
+
+def observed_axes(model: nn.Module) -> dict[str, int | None]:
+    """The slots that statistics are gathered for, and along which axis. Bit-widths and calibrators play no part."""
+    found = slots(model).items()
+    return {slot: q.axis if q.static else None for slot, q in found if q.enabled and q.layout is None}
+
+
+class _Collector:
+    def __init__(self, histograms: bool) -> None:
+        self.histograms, self.batch = histograms, 0
+        self.statistics: dict[str, Statistics] = {}
+        self._last: tuple[Any, Any, Statistics] | None = None  # a shared edge shows up in several slots in a row
+
+    def add(self, slot: str, axis: int | None, x: Tensor) -> None:
+        if self._last is None or self._last[0]() is not x or self._last[1] != (axis, x._version):
+            if not bool(x.isfinite().all()):
+                raise CalibrationError(f"{display_name(slot)} got NaN or Inf in calibration batch {self.batch}.")
+            rows = Granularity(axis).rows(x)
+            found = Statistics.of(rows.reshape(-1, rows.shape[-1]), self.histograms)
+            self._last = weakref.ref(x), (axis, x._version), found
+        found, before = self._last[2], self.statistics.get(slot)
+        if before is not None and before.low.shape != found.low.shape:
+            raise CalibrationError(f"{display_name(slot)}: the size of axis {axis} varies, so it cannot have scales.")
+        self.statistics[slot] = found if before is None else before + found
+
+
+class _Observer(nn.Module):
+    """Stands in a quantizer's slot and lets everything through."""
+
+    def __init__(self, slot: str, axes: dict[str, int | None], collector: _Collector) -> None:
+        super().__init__()
+        self.slot, self.axes, self.collector = slot, axes, collector
+
+    def forward(self, x: Tensor, relu: bool = False) -> Tensor:
+        x = x.relu() if relu else x
+        if self.slot in self.axes and x.numel():
+            self.collector.add(self.slot, self.axes[self.slot], x)
+        return x
+
+
+def collect(
+    model: nn.Module, batches: Iterable[Any], forward: Forward | None = None, histograms: bool = True
+) -> dict[str, Statistics]:
+    """One pass over the batches with every quantizer off. Returns the statistics of each slot that was reached."""
+    collector, axes = _Collector(histograms), observed_axes(model)
+    with evaluating(model), swapped(model, lambda slot, _: _Observer(slot, axes, collector)):
+        for batch in batches:
+            try:
+                (forward or call)(model, batch)
+            except TypeError as error:
+                error.add_note("If the batches hold labels too, pass forward=lambda model, batch: model(batch[0]).")
+                raise
+            collector.batch += 1
+    if collector.batch == 0:
+        raise CalibrationError("The calibration loader is empty: it gave no batches.")
+    return collector.statistics
+
+
+def _check_sign(name: str, spec: QuantSpec, low: Tensor) -> None:
+    if spec.unsigned and spec.symmetric and float(low.min()) < 0:
+        raise CalibrationError(
+            f"{name} is unsigned, but its tensor goes down to {float(low.min()):.4g}. Set unsigned to false for it."
+        )
+
+
+def _weight_ranges(model: nn.Module) -> dict[TensorQuantizer, Range]:
+    ranges = {}
+    for runner in runners(model).values():
+        for name in runner.weights:
+            quantizer = runner.quantizer(name)
+            if quantizer.static and quantizer not in ranges:
+                weight = runner.to_quantize(name, getattr(runner.layer, name))
+                if not bool(weight.isfinite().all()):
+                    raise CalibrationError(f"{quantizer.name}: the weight holds NaN or Inf.")
+                _check_sign(quantizer.name, quantizer.spec, weight)
+                rows = quantizer.granularity.rows(quantizer.arranged(weight))
+                amin, amax = range_from_values(rows.reshape(-1, rows.shape[-1]), quantizer.spec)
+                ranges[quantizer] = amin.view(rows.shape[:-1]), amax.view(rows.shape[:-1])
+    return ranges
+
+
+def statistics_by_quantizer(model: nn.Module, statistics: dict[str, Statistics]) -> dict[TensorQuantizer, Statistics]:
+    """A shared quantizer must serve everything that its slots saw."""
+    merged: dict[TensorQuantizer, Statistics] = {}
+    for slot, quantizer in slots(model).items():
+        if slot in statistics:
+            merged[quantizer] = merged[quantizer] + statistics[slot] if quantizer in merged else statistics[slot]
+    return merged
+
+
+@torch.no_grad()
+def set_ranges(model: nn.Module, statistics: dict[str, Statistics]) -> None:
+    """Gives each static quantizer its range. If one of them cannot have one, none is changed."""
+    ranges = _weight_ranges(model)
+    for quantizer, stats in statistics_by_quantizer(model, statistics).items():
+        _check_sign(quantizer.name, quantizer.spec, stats.low)
+        if quantizer.static:
+            amin, amax = range_from_statistics(stats, quantizer.spec)
+            ranges[quantizer] = (amin[0], amax[0]) if quantizer.axis is None else (amin, amax)
+    for quantizer, found in ranges.items():
+        quantizer.set_range(*found)
+    if missed := [quantizer.name for quantizer in quantizers(model) if quantizer.static and not quantizer.calibrated]:
+        warnings.warn(
+            f"Calibration never ran {', '.join(missed)}. They have no amax, and will raise an error if they are used.",
+            HarnessWarning,
+            stacklevel=4,
+        )
+
+
+def calibrate(model: nn.Module, batches: Iterable[Any], forward: Forward | None = None) -> Any:
+    """Sets every static quantizer's range, each with its own calibrator, and returns the model.
+
+    Each batch is a tensor, a tuple of arguments or a dict of keywords. For any other shape pass
+    `forward(model, batch)`. BatchNorm statistics and train flags stay as they are.
+    """
+    if isinstance(batches, Tensor):
+        raise CalibrationError("`batches` is one tensor. Pass an iterable of batches, such as [x] or x.split(64).")
+    histograms = any(q.static and q.layout is None and q.spec.calibrator != "max" for q in quantizers(model))
+    set_ranges(model, collect(model, batches, forward, histograms))
+    return model

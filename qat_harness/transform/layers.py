@@ -1,0 +1,105 @@
+"""Decides, for each layer, whether it is quantized, how its quantizers reach it, and which BatchNorm folds into it."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Literal
+
+from torch import nn
+
+from qat_harness.nn.registry import Kind, kind_of, subclass_for
+from qat_harness.plan import Layout, Note, join
+from qat_harness.spec import QuantSpec, Target
+from qat_harness.transform.graph import Graph, Node
+from qat_harness.transform.rules import Choice
+
+OFF = QuantSpec(enabled=False)
+_INTEGER_KERNELS = {"conv1d", "conv2d", "conv3d", "linear", "addmm"}
+
+
+@dataclass
+class Layer:
+    name: str
+    module: nn.Module
+    kind: Kind
+    weights: dict[str, Layout]
+    weight: QuantSpec
+    activation: QuantSpec
+    method: Literal["subclass", "intercept", "wrap"]
+    calls: list[Node] = field(default_factory=list)
+    batch_norm: str | None = None
+    integer_bias: bool = False
+
+    @property
+    def integer_output(self) -> bool:
+        """ONNX Runtime's integer convolution, unlike its Gemm, cannot give a float result."""
+        return self.integer_bias and self.kind.functions[0].startswith("conv")
+
+
+def has_integer_kernel(weight: QuantSpec, activation: QuantSpec) -> bool:
+    """Whether 8-bit integer convolution kernels can compute with such operands."""
+    if not (weight.enabled and activation.static_per_tensor) or max(weight.num_bits, activation.num_bits) > 8:
+        return False
+    return weight.block_size is None and (weight.axis is None or (weight.axis == 0 and weight.symmetric))
+
+
+def _float_reason(name: str, module: nn.Module, calls: list[Node], graph: Graph, used: set[int]) -> str | None:
+    if name in graph.train_only:
+        return "runs only in train mode, so it is never deployed"
+    if any(not node.reachable and node.owner != name for node in calls):
+        return "its parent computes it inside a checkpointed function"
+    in_attention = isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear)
+    if name not in graph.entered and not calls and not in_attention and id(module._parameters.get("weight")) in used:
+        return "never called: its weight is used directly"
+    return None
+
+
+def _folded_norm(layer: Layer, modules: dict[str, nn.Module], choices: dict[str, Choice], graph: Graph) -> str | None:
+    """The BatchNorm that follows every call of a convolution, and follows nothing else."""
+    after = [node.outputs[0].only_consumer for node in layer.calls if node.op.startswith("conv")]
+    names = {node.module if node is not None and node.op == "batch_norm" else None for node in after}
+    name = names.pop() if len(names) == 1 else None
+    if name is None or not layer.weight.enabled or choices[name].enabled or len(graph.entered[name]) != len(after):
+        return None
+    norm = modules[name]
+    return name if isinstance(norm, nn.modules.batchnorm._BatchNorm) and norm.running_var is not None else None
+
+
+def choose_layers(
+    model: nn.Module, target: Target, choices: dict[str, Choice], graph: Graph
+) -> tuple[dict[str, Layer], list[Note]]:
+    """The layers to quantize, and a note on each weighted layer that stays float."""
+    modules = dict(model.named_modules())
+    calls: dict[str | None, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        calls[node.layer].append(node)
+    used = {each for node in graph.nodes if node.layer is None for value in node.inputs for each in value.parameters}
+    layers, notes = {}, []
+    for name, module in modules.items():
+        kind, choice = kind_of(module), choices[name]
+        if kind is None or (kind.optional and not choice.enabled):
+            continue
+        weight, activation = (choice.weight, choice.activation) if choice.enabled else (OFF, OFF)
+        activation = OFF if isinstance(module, nn.Embedding) else activation
+        reason = _float_reason(name, module, calls[name], graph, used)
+        # Attention reads out_proj's weight directly, unless we spell it out.
+        projects = isinstance(module, nn.MultiheadAttention) and choices[join(name, "out_proj")].enabled
+        if not (weight.enabled or activation.enabled or projects):
+            reason = "quantization is off for this layer"
+        own_arithmetic = not kind.functions or (name in graph.entered and not calls[name])
+        weights = kind.weights(module)
+        if own_arithmetic and not all(each in module._parameters for each in weights):
+            reason = "its forward computes with weights that are not its own Parameters"
+        if reason is not None:
+            notes.append(Note(name=name, kind="layer", op=type(module).__name__, treatment="float", reason=reason))
+            continue
+        if any(node.derived_weight for node in calls[name]):  # only its forward knows the tensor to be quantized
+            weight = weight.changed(dynamic=True, learn_amax=False)
+        method: Literal["subclass", "intercept", "wrap"] = "subclass" if subclass_for(module) else "intercept"
+        layer = Layer(
+            name, module, kind, weights, weight, activation, "wrap" if own_arithmetic else method, calls[name]
+        )
+        layer.batch_norm = _folded_norm(layer, modules, choices, graph)
+        if target == "onnxruntime" and layer.method != "wrap" and kind.functions[0] in _INTEGER_KERNELS:
+            layer.integer_bias = has_integer_kernel(weight, activation)
+        layers[name] = layer
+    return layers, notes

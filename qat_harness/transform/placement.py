@@ -1,0 +1,176 @@
+"""Places every quantizer for the target, and writes the result down as a Plan. The model is not changed."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import nn
+
+from qat_harness.nn.simulation import slot_names
+from qat_harness.numerics.granularity import Granularity, channels_first
+from qat_harness.plan import SITE_HOLDER, LayerPlan, Note, Plan, QuantizerPlan, Site, join
+from qat_harness.spec import QuantConfig, QuantSpec
+from qat_harness.transform.edges import Edges
+from qat_harness.transform.graph import Graph, Node, SiteKey, Value
+from qat_harness.transform.layers import Layer, choose_layers
+from qat_harness.transform.operations import QUANTIZED, Family
+from qat_harness.transform.regions import Regions
+from qat_harness.transform.rules import resolve, resolve_operations
+
+_CONTAINERS = nn.Sequential | nn.ModuleList | nn.ModuleDict | nn.ParameterList | nn.ParameterDict
+
+
+def _edge_spec(activation: QuantSpec) -> QuantSpec:
+    """For the edges that a target needs beside the layers' inputs."""
+    return activation.changed(num_bits=8, unsigned=None if activation.unsigned else activation.unsigned)
+
+
+def _final_consumers(value: Value) -> list[Node | None]:
+    """What uses a value, looking through moves. None stands for the model's caller."""
+    found: list[Node | None] = [None] if value.is_output else []
+    for node in value.consumers:
+        moved = node.family is Family.MOVE
+        found += [each for output in node.outputs for each in _final_consumers(output)] if moved else [node]
+    return found
+
+
+class _Placement:
+    def __init__(self, model: nn.Module, config: QuantConfig, graph: Graph) -> None:
+        self.model, self.target, self.graph = model, config.target, graph
+        choices = resolve(model, config)
+        self.layers, self.layer_notes = choose_layers(model, config.target, choices, graph)
+        self.choices = resolve_operations(model, choices)
+        self.regions = Regions(graph, config.target, self.layers, self.choices)
+        self.edges = Edges(config.target)
+        self.sites: dict[SiteKey, dict[str, Any]] = {}
+        self.fused: set[SiteKey] = set()
+
+    def plan(self) -> Plan:
+        for layer in self.layers.values():
+            self._place_layer(layer)
+        for node in self.regions.nodes:
+            if node.site in self.regions.integer:
+                self._place_operation(node)
+        for node in self.regions.nodes:  # a site that a module reaches twice acts on both calls
+            if output := self.sites.get(node.site, {}).get("output"):
+                self.edges.demands[output].values.append(node.outputs[0])
+                self.sites[node.site]["is_relu"] &= not node.aliased
+        return Plan(
+            target=self.target,
+            layers=tuple(
+                LayerPlan(name=name, method=layer.method, batch_norm=layer.batch_norm, integer_bias=layer.integer_bias)
+                for name, layer in self.layers.items()
+            ),
+            quantizers=(*self._weight_quantizers(), *self.edges.quantizers()),
+            sites=tuple(
+                Site(owner=key[0], op=key[1], index=key[2], train_index=self.graph.train_index.get(key, key[2]), **rest)
+                for key, rest in self.sites.items()
+            ),
+            notes=(*self.layer_notes, *self._operation_notes()),
+        )
+
+    def _slot(self, node: Node, tensor: str) -> str:
+        """Hosted by a leaf module: a parent's forward may loop over its children, as Sequential's does."""
+        leaves = (
+            name
+            for name, module in self.model.get_submodule(node.owner).named_modules(prefix=node.owner)
+            if not module._modules and not isinstance(module, _CONTAINERS | torch.jit.ScriptModule)
+        )
+        return join(next(leaves, node.owner), SITE_HOLDER, f"{node.name}_{tensor}".replace(".", "/"))
+
+    def _place_layer(self, layer: Layer) -> None:
+        def demand(slot: str, values: list[Value]) -> None:
+            self.edges.demand(join(layer.name, slot), layer.activation, values, layer.kind.channel_axis)
+
+        if layer.method == "wrap":
+            demand("input_quantizer", self.graph.entered.get(layer.name, []))
+            return
+        demand("input_quantizer", [node.inputs[node.op == "addmm"] for node in layer.calls])
+        crossed = not layer.calls or any(len(set(node.inputs[:3])) > 1 for node in layer.calls)
+        if isinstance(layer.module, nn.MultiheadAttention) and crossed:
+            demand("key_quantizer", [node.inputs[1] for node in layer.calls])
+            demand("value_quantizer", [node.inputs[2] for node in layer.calls])
+        keys = [node.site for node in layer.calls] or [(layer.name, op, 0) for op in layer.kind.functions]
+        for key in keys:
+            if layer.method == "intercept" or key[0] != layer.name:
+                self.sites[key] = {"layer": layer.name}
+        for node in layer.calls if layer.integer_output else ():
+            self._place_output(node, layer.activation)
+
+    def _place_operation(self, node: Node) -> None:
+        tensors, activation = QUANTIZED[self.target][node.family], self.choices[node.module].activation
+        exempt = None
+        if "skip" in tensors:  # the longer branch stays inside the kernel of the convolution that ends it
+            branches = [index for index, value in enumerate(node.inputs) if self.regions.from_conv(value, through=())]
+            exempt = max(branches, key=lambda index: node.inputs[index].depth)
+        slots = [None if index == exempt else self._slot(node, f"in{index}") for index in range(len(node.inputs))]
+        for slot, value in zip(slots, node.inputs, strict=True):
+            if slot is not None:
+                self.edges.demand(slot, _edge_spec(activation), [value])
+        self.sites.setdefault(node.site, {})["inputs"] = tuple(slots)
+        if "output" in tensors:
+            self._place_output(node, activation)
+
+    def _place_output(self, start: Node, activation: QuantSpec) -> None:
+        """Quantizes an integer operator's result, after the BatchNorm and the ReLU that fuse into it."""
+        end = start
+        for fuses in (self.regions.is_folded, lambda node: node.family is Family.RELU):
+            following = end.outputs[0].only_consumer
+            if following is not None and fuses(following):
+                if following.reachable:
+                    end = following
+                    self.fused.add(end.site)
+                elif following.family is not Family.RELU:
+                    return  # its BatchNorm is out of reach, and a quantizer before it could not be folded
+        value = end.outputs[0]
+        consumers = [node and self.layers.get(node.layer) for node in _final_consumers(value)]  # type: ignore[arg-type]
+        asked = {layer.activation if isinstance(layer, Layer) else None for layer in consumers}
+        spec = asked.pop() if len(asked) == 1 else None
+        if spec is None or not spec.static_per_tensor or spec.num_bits > 8:
+            spec = _edge_spec(activation)
+        self.edges.produced.add(value)
+        if end.layer is not None:
+            self.edges.demand(join(end.layer, "output_quantizer"), spec, [value])
+            return
+        slot = self._slot(end, "out")
+        self.edges.demand(slot, spec, [value])
+        self.sites.setdefault(end.site, {}).update(output=slot, is_relu=end.op == "relu")
+
+    def _weight_quantizers(self) -> list[QuantizerPlan]:
+        """Tied weights that are quantized alike share a quantizer, so they stay one tensor in the export."""
+        shared: dict[Hashable, QuantizerPlan] = {}
+        for layer in self.layers.values():
+            spec = layer.weight.changed(unsigned=bool(layer.weight.unsigned))
+            granularity = Granularity.of(spec, is_weight=True)
+            for name, attribute in slot_names(layer.weights).items():
+                slot, layout = join(layer.name, attribute), layer.weights[name]
+                stored = layer.module._parameters.get(name)
+                key = (slot if stored is None or spec.dynamic else id(stored), spec, layout, layer.batch_norm)
+                arranged = channels_first(getattr(layer.module, name).to("meta"), layout, spec.axis == 1)
+                shape = () if spec.dynamic else tuple(granularity.rows(arranged).shape[:-1])
+                slots = (*shared[key].slots, slot) if key in shared else (slot,)
+                shared[key] = QuantizerPlan(slots=slots, spec=spec, shape=shape, layout=layout)
+        return list(shared.values())
+
+    def _operation_notes(self) -> list[Note]:
+        notes: dict[SiteKey, Note] = {}
+        for node in self.graph.nodes:
+            inside_layer = node.layer is not None or (node.owner in self.layers and node.site not in self.sites)
+            if inside_layer or not any(value.variable and value.floating for value in node.inputs):
+                continue
+            note = {"treatment": "float", "reason": self.regions.reason(node)}
+            if self.regions.is_folded(node):
+                note = {"treatment": "fused", "reason": "folds into the convolution before it"}
+            elif node.site in self.fused:
+                note = {"treatment": "fused", "reason": "fuses into the integer operator before it"}
+            elif node.site in self.regions.integer:
+                note = {"treatment": "quantized"}
+            elif node.family is Family.MOVE:
+                passes = node.inputs[0].source in self.edges.produced
+                note = {"treatment": "passes scale"} if passes else note | {"reason": "its input is not quantized"}
+            notes.setdefault(node.site, Note.parse({"name": node.name, "op": node.op} | note))
+        return list(notes.values())
+
+
+def place(model: nn.Module, config: QuantConfig, graph: Graph) -> Plan:
+    return _Placement(model, config, graph).plan()

@@ -1,0 +1,102 @@
+"""Decides which operations between the layers run on integers.
+
+Quantizing an operation pays only among other integer operators. Anywhere else it would add rounding and no speed.
+"""
+
+from qat_harness.spec import Target
+from qat_harness.transform.graph import Graph, Node, SiteKey, Value
+from qat_harness.transform.layers import Layer, has_integer_kernel
+from qat_harness.transform.operations import QUANTIZED, STREAM_NORMS, Family
+from qat_harness.transform.rules import Choice
+
+_TRANSPARENT = {Family.MOVE, Family.RELU, Family.POINTWISE}
+_REASONS = {
+    Family.RELU: "follows no integer operator",
+    Family.POINTWISE: "computed in float, between the quantizers of its neighbours",
+    Family.ISLAND: "a float island: it has no integer kernel",
+    Family.UNKNOWN: "unknown operation, so it stays float",
+}
+
+
+class Regions:
+    """`integer` holds the sites of the quantized operations, and `reason` says why any other is float."""
+
+    def __init__(self, graph: Graph, target: Target, layers: dict[str, Layer], choices: dict[str, Choice]) -> None:
+        self.target, self.layers, self.choices = target, layers, choices
+        self.nodes = [node for node in graph.nodes if node.outputs and node.outputs[0].variable]
+        self.norms = {layer.batch_norm for layer in layers.values()}
+        self.streams = {node.inputs[0].source for node in self.nodes if node.op in STREAM_NORMS}
+        candidates = [node for node in self.nodes if node.family in QUANTIZED[target]]
+        self.reasons: dict[SiteKey, str] = {node.site: why for node in candidates if (why := self._objection(node))}
+        self.integer = {node.site for node in candidates} - set(self.reasons)
+        while True:
+            before = len(self.integer)
+            self._drop_after_float()
+            self._drop_before_float()
+            if len(self.integer) == before:
+                break
+
+    def reason(self, node: Node) -> str:
+        if node.op.startswith(("conv", "linear", "embedding")):
+            return "its weight belongs to no quantized layer; see qh.register_layer"
+        unlisted = f"the {self.target} target does not quantize it"
+        return self.reasons.get(node.site) or _REASONS.get(node.family, unlisted)
+
+    def is_folded(self, node: Node) -> bool:
+        return node.op == "batch_norm" and node.module in self.norms
+
+    def from_conv(self, value: Value, through: tuple[Family, ...] = (Family.MOVE, Family.RELU)) -> bool:
+        node = value.producer
+        while node is not None and (node.family in through or self.is_folded(node)):
+            node = node.inputs[0].producer
+        return node is not None and node.op.startswith("conv") and self._is_integer_layer(node)
+
+    def _is_integer_layer(self, node: Node) -> bool:
+        layer = self.layers.get(node.layer) if node.layer is not None else None
+        return layer is not None and has_integer_kernel(layer.weight, layer.activation)
+
+    def _objection(self, node: Node) -> str | None:
+        choice = self.choices[node.module]
+        if not choice.enabled:
+            return "quantization is off for its module"
+        if not has_integer_kernel(choice.weight, choice.activation):
+            return "no integer kernel serves these settings"
+        if not node.reachable:
+            return "inside a checkpointed function"
+        if not all(value.floating and value.variable and value.shape for value in node.inputs):
+            return "has a constant, scalar or integer operand; see qh.register_layer if that is a weight"
+        if node.family is Family.AVERAGE and len(node.inputs[0].shape) < 3:
+            return "an average that is no pooling"
+        if node.family is Family.ADD and any(value.source in self.streams for value in (*node.inputs, *node.outputs)):
+            return "part of a transformer's residual stream, whose outliers do not fit 8 bits"
+        if self.target == "tensorrt" and node.family is Family.ADD:
+            fused = any(self.from_conv(value, through=()) for value in node.inputs)
+            return None if fused else "TensorRT fuses an add only into a convolution"
+        return None
+
+    def _drop(self, node: Node, reason: str) -> None:
+        if node.site in self.integer and not any(map(self.from_conv, node.inputs)):
+            self.integer.remove(node.site)
+            self.reasons[node.site] = reason
+
+    def _drop_after_float(self) -> None:
+        floats: set[Value] = set()
+        for node in self.nodes:
+            fed_float = not floats.isdisjoint(node.inputs)
+            if fed_float:
+                self._drop(node, "an operand comes from float arithmetic, as in attention or a residual stream")
+            if node.family in _TRANSPARENT or self.is_folded(node):
+                stays = not fed_float
+            else:
+                stays = node.site in self.integer or self._is_integer_layer(node)
+            if not stays:
+                floats.update(node.outputs)
+
+    def _drop_before_float(self) -> None:
+        wanted: set[Value] = set()
+        for node in reversed(self.nodes):
+            useful = any(value.is_output or value in wanted for value in node.outputs)
+            if not useful:
+                self._drop(node, "only float operations use its result, as with attention scores")
+            if node.site in self.integer or self._is_integer_layer(node) or (useful and node.family in _TRANSPARENT):
+                wanted.update(node.inputs)
