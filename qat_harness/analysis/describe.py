@@ -1,0 +1,58 @@
+"""`describe`: what is quantized and pruned, and what is not and why."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+from torch import nn
+
+from qat_harness.nn.slots import slots
+from qat_harness.plan import display_name, join
+from qat_harness.sparsity.masks import MASK, mask_plans
+from qat_harness.transform.apply import plan_of
+
+_COLUMNS = "name kind status op num_bits axis unsigned calibrator amax shared_with pattern sparsity reason"
+
+
+def _quantizer_rows(model: nn.Module) -> Iterator[dict[str, Any]]:
+    for slot, quantizer in slots(model).items():
+        name, spec, amax = display_name(slot), quantizer.spec, quantizer.amax
+        row: dict[str, Any] = {"name": name, "kind": "activation" if quantizer.layout is None else "weight"}
+        if not quantizer.enabled:
+            yield row | {"status": "float", "reason": "this quantizer is disabled"}
+            continue
+        missing = quantizer.static and amax is None
+        yield row | {
+            "status": "uncalibrated" if missing else "quantized",
+            "num_bits": spec.num_bits,
+            "axis": spec.axis,
+            "unsigned": bool(spec.unsigned),
+            "calibrator": "dynamic" if spec.dynamic else spec.calibrator,
+            "amax": None if amax is None else float(amax.max()),
+            "shared_with": None if quantizer.name == name else quantizer.name,
+            "reason": "calibration has not run it" if missing else "",
+        }
+
+
+def _mask_rows(model: nn.Module) -> Iterator[dict[str, Any]]:
+    for plan in mask_plans(model):
+        row = {"name": join(plan.layer, plan.weight), "kind": "mask", "pattern": plan.pattern}
+        if plan.skipped is not None:
+            yield row | {"status": "skipped", "reason": plan.skipped}
+        else:
+            mask = getattr(model.get_submodule(plan.layer), plan.weight + MASK)
+            yield row | {"status": "pruned", "sparsity": 1 - int(mask.sum()) / mask.numel(), "reason": ""}
+
+
+def describe(model: nn.Module) -> pd.DataFrame:
+    """One row for each use of a quantizer, each mask, each operation, and each layer left float or dense.
+
+    `amax` is the largest over a quantizer's channels. `reason` says why something is float, fused or skipped.
+    """
+    plan = plan_of(model)
+    notes = [
+        {"name": note.name, "kind": note.kind, "status": note.treatment, "op": note.op, "reason": note.reason}
+        for note in (plan.notes if plan else ())
+    ]
+    table = pd.DataFrame([*_quantizer_rows(model), *_mask_rows(model), *notes], columns=_COLUMNS.split())
+    return table.astype({"num_bits": "Int64", "axis": "Int64", "unsigned": "boolean", "amax": float, "sparsity": float})

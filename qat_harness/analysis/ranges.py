@@ -1,0 +1,70 @@
+"""A calibrated model's ranges and activation histograms, as plain data for plots, loggers and reports."""
+
+from typing import Any, get_args
+
+import numpy as np
+from torch import nn
+
+from qat_harness.nn.quantizer import TensorQuantizer
+from qat_harness.nn.slots import quantizers
+from qat_harness.numerics.calibrators import range_from_statistics
+from qat_harness.numerics.statistics import BINS, Statistics
+from qat_harness.spec import Calibrator
+from qat_harness.training.histograms import Histogram, rebinned
+from qat_harness.transform.calibrate import statistics_by_quantizer
+
+_STORED_HISTOGRAMS, _STORED_BINS = 16, 64
+
+
+def amax_table(model: nn.Module) -> list[dict[str, Any]]:
+    """The least, median and greatest amax over each quantizer's channels."""
+    return [
+        {"name": q.name, "kind": "activation" if q.layout is None else "weight"}
+        | {
+            key: float(f"{float(pick(amax)):.6g}")
+            for key, pick in (("min", np.min), ("median", np.median), ("max", np.max))
+        }
+        for q in quantizers(model)
+        if q.amax is not None and (amax := q.amax.cpu().numpy()).size
+    ]
+
+
+def _pooled(stats: Statistics) -> Statistics:
+    channels = [Statistics(*parts) for parts in zip(*(each.split(1) for each in stats.tensors().values()), strict=True)]
+    return sum(channels[1:], channels[0])
+
+
+def _magnitudes(stats: Statistics) -> Histogram:
+    """Up to the largest value seen, exact zeros left out."""
+    assert stats.counts is not None
+    width = float(stats.bin_width)
+    used = min(BINS, int(float(stats.amax) / width) + 1)
+    return stats.counts[0].sum(0)[:used].numpy(), np.arange(used + 1) * width
+
+
+class ActivationHistograms:
+    def __init__(self, model: nn.Module, statistics: dict[str, Statistics]) -> None:
+        merged = statistics_by_quantizer(model, statistics)
+        self.pooled: dict[TensorQuantizer, Statistics] = {each: _pooled(stats) for each, stats in merged.items()}
+
+    def whole(self) -> dict[str, Histogram]:
+        return {quantizer.name: _magnitudes(stats) for quantizer, stats in self.pooled.items()}
+
+    def summary(self) -> list[dict[str, Any]]:
+        """Coarse histograms, evenly picked, each with its amax and with what every calibrator would choose."""
+        found = list(self.pooled.items())
+        rows = []
+        for at in np.unique(np.linspace(0, len(found) - 1, _STORED_HISTOGRAMS).round().astype(int)) if found else ():
+            quantizer, stats = found[at]
+            counts, edges = rebinned(*_magnitudes(stats), most=_STORED_BINS)
+            specs = {name: quantizer.spec.changed(calibrator=name) for name in get_args(Calibrator)}
+            rows.append(
+                {
+                    "name": quantizer.name,
+                    "counts": counts.tolist(),
+                    "bin_width": float(edges[1]),
+                    "amax": None if quantizer.amax is None else float(quantizer.amax.max()),
+                    "choices": {name: float(range_from_statistics(stats, spec)[1]) for name, spec in specs.items()},
+                }
+            )
+        return rows
