@@ -1,0 +1,3 @@
+name: fashion_mnist
+root: data/fashion_mnist
+batch_size: 128

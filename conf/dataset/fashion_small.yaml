@@ -1,0 +1,2 @@
+name: fashion_small
+batch_size: 64

@@ -1,0 +1,3 @@
+name: mnist
+root: data/mnist
+batch_size: 128

@@ -1,0 +1,3 @@
+name: text
+batch_size: 4
+sequence_length: 128

@@ -1,0 +1,2 @@
+name: wandb
+mode: offline

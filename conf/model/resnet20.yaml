@@ -1,0 +1,2 @@
+source: builtin
+name: resnet20

@@ -1,0 +1,2 @@
+accelerator: auto
+precision: 32-true

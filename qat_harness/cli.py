@@ -1,0 +1,48 @@
+"""`qat-train`: the Hydra application."""
+
+import os
+import sys
+import traceback
+from pathlib import Path
+
+import hydra
+from omegaconf import DictConfig
+from rich.console import Console
+
+from qat_harness.errors import HarnessError
+from qat_harness.files import shipped
+from qat_harness.pipeline.composition import folder_name, register, resolved
+from qat_harness.pipeline.config import RunConfig, identity
+from qat_harness.pipeline.job import error_text, run_job
+from qat_harness.report.run_table import print_run
+
+_DEFAULT_NAME = "QAT_HARNESS_RUN_NAME"  # read by `output_dir` in conf/config.yaml, in launchers' workers too
+
+
+def _single(config: DictConfig) -> None:
+    console, plain = Console(highlight=False), resolved(config)
+    folder = Path(str(plain["output_dir"])).expanduser()
+    if folder == Path("outputs", os.environ[_DEFAULT_NAME]) or plain["output_dir"] is None:
+        # Not chosen by the user, so an edited config file gets a folder of its own.
+        folder = folder.with_name(f"{folder.name}-{identity(RunConfig.parse(plain).plain())}")
+    print_run(console, run_job(plain | {"output_dir": str(folder)}, folder, console))
+    console.print(f"Results are in {folder}", markup=False, soft_wrap=True)
+
+
+def _job(config: DictConfig) -> float | None:
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # as under `python train.py`, a `_target_` may be a module in this folder
+    try:
+        _single(config)
+    except (HarnessError, OSError) as error:
+        sys.exit(f"Error: {error_text(error)}")
+    except Exception:
+        traceback.print_exc()  # a fault in our code or the model's, for which Hydra's shortened trace is too little
+        sys.exit(1)
+    return None
+
+
+def train() -> None:
+    register()
+    os.environ[_DEFAULT_NAME] = folder_name(each for each in sys.argv[1:] if "=" in each and not each.startswith("-"))
+    hydra.main(str(shipped("conf")), "config", version_base="1.3")(_job)()

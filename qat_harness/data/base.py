@@ -1,0 +1,78 @@
+"""What every data set provides, and how samples are split and capped."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qat_harness.errors import DataError
+
+_SPLIT_SEED = 2024  # fixed, so that every run seed has the same validation set
+
+
+@dataclass(frozen=True)
+class Data:
+    train: Iterable[Any]  # shuffled and augmented by torch's global random state
+    calibration: Iterable[Any]  # the training samples, shuffled but not augmented
+    val: Iterable[Any]
+    test: Iterable[Any]
+    fingerprint: str  # changes when the samples do
+    shape: tuple[int, ...] = ()  # of one input
+    num_classes: int | None = None
+
+
+@dataclass(frozen=True)
+class Sampling:
+    batch_size: int = 64
+    train_size: int | None = None  # validation samples included
+    test_size: int | None = None
+    val_fraction: float = 0.1
+    augment: bool = False
+    num_workers: int = 0
+
+
+@dataclass(frozen=True)
+class ImageFormat:
+    """What a model wants of its images. `size` None keeps the data set's own."""
+
+    size: int | None
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    crop: float = 1.0
+
+    def normalize(self, images: Tensor) -> Tensor:
+        """From values up to 255, shaped `(..., channels, height, width)`."""
+        mean, std = (torch.tensor(each)[:, None, None] * 255 for each in (self.mean, self.std))
+        return (images - mean) / std
+
+
+def balanced_order(labels: Tensor) -> Tensor:
+    """A fixed shuffle of the indices, every prefix of which holds the classes in their overall proportions."""
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(_SPLIT_SEED))
+    order = order[labels[order].argsort(stable=True)]
+    counts = labels.bincount()
+    rank = torch.arange(len(labels)) - (counts.cumsum(0) - counts)[labels[order]]
+    return order[((rank + 0.5) / counts[labels[order]]).argsort(stable=True)]
+
+
+def hold_out(indices: Tensor, fraction: float) -> tuple[Tensor, Tensor]:
+    """The indices that stay, and at least one that is held out."""
+    held = max(1, round(len(indices) * fraction))
+    if held >= len(indices):
+        raise DataError(f"{len(indices)} sample(s) are too few to split into training, validation and test sets.")
+    return indices[held:], indices[:held]
+
+
+def digest(*parts: Any) -> str:
+    """Of tensors, by their contents, and of anything else by its repr."""
+    found = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, Tensor):
+            found.update(f"{part.dtype}{tuple(part.shape)}".encode())
+            found.update(part.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)
+        else:
+            found.update(repr(part).encode())
+    return found.hexdigest()[:20]

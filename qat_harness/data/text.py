@@ -1,0 +1,79 @@
+"""UTF-8 text, cut into sequences of tokens for causal language modelling."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from qat_harness.data.base import Data, Sampling, digest, hold_out
+from qat_harness.data.image_folder import SPLIT_NAMES, visible
+from qat_harness.data.in_memory import Batches
+from qat_harness.errors import DataError
+
+LARGEST_TEXT = 2**28  # bytes in all; it is tokenized in memory
+
+
+def as_bytes(text: str) -> list[int]:
+    """The tokens of a model that brings no tokenizer: 256 of them."""
+    return list(text.encode())
+
+
+def _read(path: Path) -> str:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise DataError(f"{path} is not UTF-8 (at byte {error.start}). Save it again as UTF-8.") from None
+    if "\0" in text:
+        raise DataError(f"{path} is not UTF-8 text: it holds NUL bytes. Save it again as UTF-8.")
+    return text.rstrip() + "\n"
+
+
+def _files(root: Path) -> dict[str, list[Path]]:
+    """By split, as in `valid.txt` or `wiki.test.txt`. Any other file is training text."""
+    if not root.exists():
+        raise DataError(f"dataset.root: there is no file or folder {root}.")
+    if root.is_file():
+        return {"train": [root]}
+    found: dict[str, list[Path]] = {}
+    for path in visible(root):
+        if path.suffix.lower() in (".txt", ".md", ".raw", ".tokens"):
+            found.setdefault(SPLIT_NAMES.get(re.split(r"[._-]", path.stem.lower())[-1], "train"), []).append(path)
+    if "train" not in found:
+        raise DataError(f"{root} has no training text: no .txt, .md, .raw or .tokens file other than val and test.")
+    return found
+
+
+def _batch(sequences: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+    return sequences[indices, :-1], sequences[indices, 1:]
+
+
+def text_data(root: Path, sampling: Sampling, length: int, encode: Callable[[str], list[int]]) -> Data:
+    """Batches are `(tokens, next tokens)`. A missing split is cut from the end of the training text."""
+    files = _files(root)
+    if (size := sum(path.stat().st_size for paths in files.values() for path in paths)) > LARGEST_TEXT:
+        raise DataError(f"{root} holds {size >> 20} MiB of text; the limit is {LARGEST_TEXT >> 20} MiB.")
+    found = {}
+    for split, paths in files.items():
+        tokens = torch.tensor(encode("".join(map(_read, paths))))
+        needed = length * (4 - len(files) if split == "train" else 1) + 1
+        if len(tokens) < needed:
+            raise DataError(
+                f"The {split} text in {root} has {len(tokens)} tokens, but dataset.sequence_length={length} needs {needed}."
+            )
+        found[split] = tokens.unfold(0, length + 1, length)
+    for split in ("test", "val"):
+        if split == "val":
+            found["train"] = found["train"][: sampling.train_size]
+        if split not in found:
+            stay, _ = hold_out(torch.arange(len(found["train"])), sampling.val_fraction)
+            found["train"], found[split] = found["train"][: len(stay)], found["train"][len(stay) :]
+    found["test"] = found["test"][: sampling.test_size]
+    loaders = {
+        split: Batches(torch.arange(len(each)), partial(_batch, each), sampling.batch_size, shuffle=split == "train")
+        for split, each in found.items()
+    }
+    fingerprint = digest(found["train"], found["val"], found["test"], sampling.batch_size)
+    return Data(**loaders, calibration=loaders["train"], fingerprint=fingerprint, shape=(length,))

@@ -1,0 +1,1 @@
+"""A run from its config: the schema, the stages, their cache, and sweeps."""

@@ -1,0 +1,64 @@
+"""The stage cache: one file for each artifact, named by a hash of everything that went into it."""
+
+import hashlib
+import json
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from qat_harness.errors import CheckpointError, HarnessWarning
+from qat_harness.files import replacing
+
+Artifact = dict[str, Any]
+VERSION = 1  # of the entries' own layout
+_ENTRY = re.compile(r"[a-z_]+-[0-9a-f]{24}\.pt")
+
+
+def entries(folder: Path) -> Iterator[Path]:
+    """Only the cache's own files, in case the folder holds others."""
+    return (path for path in sorted(folder.glob("*.pt")) if _ENTRY.fullmatch(path.name))
+
+
+def lock(entry: Path) -> FileLock:
+    """Held through the operating system, which releases it when its holder is killed."""
+    return FileLock(entry.parent / "locks" / f"{entry.stem}.lock")
+
+
+class Cache:
+    """With no folder, every stage is computed and nothing is stored."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self.folder = folder
+
+    def get(self, stage: str, inputs: dict[str, Any], compute: Callable[[], Artifact]) -> tuple[Artifact, bool]:
+        """The artifact, and whether it was there already. Jobs that want the same one wait for the first."""
+        import torch
+
+        from qat_harness.checkpoint import read_tensors
+
+        if self.folder is None:
+            return compute(), False
+        key = hashlib.sha256(json.dumps([VERSION, inputs], sort_keys=True).encode()).hexdigest()[:24]
+        entry = self.folder / f"{stage}-{key}.pt"
+        (self.folder / "locks").mkdir(parents=True, exist_ok=True)
+        with lock(entry):
+            if entry.exists():
+                try:
+                    stored = read_tensors(entry)
+                    if isinstance(stored, dict) and stored.get("key") == key:
+                        return stored["artifact"], True
+                except CheckpointError:
+                    pass
+                warnings.warn(
+                    f"The cache entry {entry} is damaged, so it is computed again.", HarnessWarning, stacklevel=2
+                )
+            for scratch in self.folder.glob(f".*.{entry.name}"):  # left by a job that was killed while writing
+                scratch.unlink()
+            artifact = compute()
+            with replacing(entry) as scratch, scratch.open("wb") as file:
+                torch.save({"key": key, "artifact": artifact}, file)
+        return artifact, False

@@ -1,0 +1,179 @@
+"""The typed schema of a run's config. It imports no torch, so a mistake is reported at once."""
+
+import hashlib
+import json
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import ConfigDict, Field, field_validator, model_validator
+
+from qat_harness.errors import suggestion
+from qat_harness.pattern import Pattern
+from qat_harness.results import flatten
+from qat_harness.settings import Settings
+from qat_harness.spec import QuantConfig
+
+Positive = Annotated[int, Field(gt=0)]
+Text = Annotated[str, Field(coerce_numbers_to_str=True)]
+
+
+class Buildable(Settings):
+    """One of ours, or the user's `_target_`, whose arguments are then any further keys."""
+
+    model_config = ConfigDict(extra="allow")
+    target: str | None = Field(None, alias="_target_")
+
+    @model_validator(mode="after")
+    def _extras_need_a_target(self) -> Self:
+        for key in self.model_extra or () if self.target is None else ():
+            raise ValueError(f"unknown key {key!r}.{suggestion(key, type(self).model_fields)}")
+        return self
+
+
+class ModelConfig(Buildable):
+    source: Literal["builtin", "torchvision", "timm", "huggingface"] | None = None
+    name: Text | None = None
+    pretrained: bool | None = None  # None: whenever the name stands for weights, as `resnet18.a1_in1k` does
+    checkpoint: Text | None = None
+    options: dict[str, Any] = {}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.target is None and self.source is None:
+            raise ValueError("it needs a `_target_`, or a `source` and a `name`")
+        if self.target is None and self.name is None:
+            raise ValueError(f"say which {self.source} model with model.name=NAME")
+        if self.target is None and self.source == "builtin" and self.pretrained:
+            raise ValueError(f"{self.name} has no pretrained weights; give yours as model.checkpoint=PATH")
+        return self
+
+
+class DatasetConfig(Buildable):
+    name: Literal["fashion_small", "fashion_mnist", "mnist", "cifar10", "cifar100", "image_folder", "text"] | None = (
+        None
+    )
+    root: Text | None = None
+    train_size: Annotated[int, Field(ge=2)] | None = None
+    test_size: Positive | None = None
+    val_fraction: float = Field(0.1, gt=0, lt=1)
+    batch_size: Positive | None = None
+    augment: bool | None = None
+    num_workers: Annotated[int, Field(ge=0)] | None = None
+    image_size: Annotated[int, Field(ge=4, le=4096)] | None = None
+    sequence_length: Positive | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.target is None and self.name is None:
+            raise ValueError("it needs a `_target_` or a `name`")
+        if self.target is None and self.root is None and self.name != "fashion_small":
+            raise ValueError(f"say where the {self.name} files are with dataset.root=PATH")
+        return self
+
+
+class TaskConfig(Buildable):
+    name: Literal["classification", "causal_lm"] | None = None  # None: the data set's own
+
+
+class Training(Settings):
+    """The recipe of one training stage."""
+
+    epochs: int = Field(1, ge=0)
+    optimizer: Literal["sgd", "adam", "adamw"] = "adamw"
+    lr: float = Field(1e-3, ge=0)
+    weight_decay: float = Field(0.0, ge=0)
+    momentum: float = Field(0.9, ge=0, lt=1)
+    schedule: Literal["constant", "linear", "cosine"] = "cosine"
+    warmup: float = Field(0.0, ge=0, lt=1)
+
+    def recipe(self) -> "Training":
+        """Without the keys that a subclass adds: what the control repeats."""
+        return Training(**{key: getattr(self, key) for key in Training.model_fields})
+
+
+class QatConfig(Training):
+    amax_lr: Annotated[float, Field(ge=0)] | None = None
+
+
+class SparsityConfig(Training):
+    pattern: str | None = None
+    include: tuple[Text, ...] = ()
+    exclude: tuple[Text, ...] = ()
+    aligned: bool = True
+    fraction: float = Field(0.5, ge=0, lt=1)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.pattern is not None:
+            Pattern.parse(self.pattern, self.fraction)
+        return self
+
+
+class CalibrationConfig(Settings):
+    batches: Positive = 8
+
+
+class TrainerConfig(Settings):
+    accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"] = "auto"
+    precision: Literal["32-true", "bf16-mixed", "16-mixed"] = "32-true"
+    gradient_clip_val: Annotated[float, Field(gt=0)] | None = None
+    accumulate_grad_batches: Positive = 1
+    limit_train_batches: Positive | None = None
+    channels_last: bool = True
+    progress_bar: bool = True
+
+    @field_validator("precision", mode="before")
+    @classmethod
+    def _short_forms(cls, value: Any) -> Any:
+        return {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}.get(str(value).lower(), value)
+
+
+class LoggerConfig(Settings):
+    name: Literal["wandb", "csv", "tensorboard"] = "wandb"
+    mode: Literal["offline", "online", "disabled"] = "offline"
+    project: Text = "qat_harness"
+    entity: Text | None = None
+    group: Text | None = None  # None: the sweep's folder
+    tags: tuple[Text, ...] = ()
+
+
+class RunConfig(Settings):
+    seed: int = Field(0, ge=0)
+    output_dir: Text = "outputs/run"
+    cache_dir: Text | None = "outputs/cache"
+    export: tuple[Literal["onnx"], ...] = ("onnx",)
+    model: ModelConfig
+    dataset: DatasetConfig
+    task: TaskConfig = Field(default_factory=TaskConfig)
+    train: Training = Field(default_factory=Training)
+    sparsity: SparsityConfig = Field(default_factory=SparsityConfig)
+    quant: QuantConfig = Field(default_factory=QuantConfig)
+    calibration: CalibrationConfig = Field(default_factory=CalibrationConfig)
+    qat: QatConfig = Field(default_factory=QatConfig)
+    trainer: TrainerConfig = Field(default_factory=TrainerConfig)
+    logger: LoggerConfig = Field(default_factory=LoggerConfig)
+
+    @field_validator("export", mode="before")
+    @classmethod
+    def _one_format(cls, value: Any) -> Any:
+        listed = [value] if isinstance(value, str) else value
+        return [str(each).lower() for each in listed] if isinstance(listed, list | tuple) else listed
+
+    @classmethod
+    def defaults(cls) -> dict[str, Any]:
+        """Every key, so that Hydra can override any of them and knows a misspelt one."""
+        built = cls.model_construct(model=ModelConfig.model_construct(), dataset=DatasetConfig.model_construct())  # type: ignore[call-arg]
+        return built.plain() | {"quant": QuantConfig.defaults()}
+
+
+# These say where things go and how fast they come, and change no number.
+INCIDENTAL = ("output_dir", "cache_dir", "logger", "trainer.progress_bar", "dataset.num_workers")
+
+
+def is_incidental(key: str) -> bool:
+    return any(key == each or key.startswith(f"{each}.") for each in INCIDENTAL)
+
+
+def identity(config: dict[str, Any]) -> str:
+    """The same for two configs exactly when they describe the same run."""
+    essential = {key: value for key, value in flatten(config).items() if not is_incidental(key)}
+    return hashlib.sha256(json.dumps(essential, sort_keys=True, default=str).encode()).hexdigest()[:8]

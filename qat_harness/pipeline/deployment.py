@@ -1,0 +1,97 @@
+"""The deployed stage: exports the model, runs that file on the test set, and times it beside the float export."""
+
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qat_harness.errors import ExportError
+from qat_harness.export.onnx_export import check, serialize
+from qat_harness.export.runtime import Session, int8_kernels_saturate, kernels
+from qat_harness.export.signature import Signature
+from qat_harness.files import replacing
+from qat_harness.nn.calling import call, evaluating
+from qat_harness.pipeline.stages import Stage, Stages
+from qat_harness.pipeline.workbench import Workbench
+from qat_harness.training.evaluation import first_output, mean_metric, scores
+
+_TIMING_SECONDS = 1.0
+_LEAST_AGREEMENT = 0.99
+
+
+def latencies(*runs: Callable[[], object]) -> list[float]:
+    """Median milliseconds. The runs take turns, so that a busy moment slows them alike."""
+    times: list[list[float]] = [[] for _ in runs]
+    deadline = time.perf_counter() + _TIMING_SECONDS
+    while len(times[0]) < 4 or (time.perf_counter() < deadline and len(times[0]) < 200):
+        for run, taken in zip(runs, times, strict=True):
+            began = time.perf_counter()
+            run()
+            taken.append(time.perf_counter() - began)
+    return [1000 * statistics.median(taken[1:]) for taken in times]
+
+
+def _tested(bench: Workbench, model: nn.Module, deployed: Callable[[Any], Tensor]) -> dict[str, Any]:
+    score, agreement = mean_metric(), mean_metric()
+    with evaluating(model):
+        for inputs, targets in map(bench.task.split, bench.data.test):
+            output = deployed(inputs).float()
+            score.update(scores(bench.task, output, targets))
+            agreement.update(bench.task.agrees(output, first_output(call(model, inputs)).cpu()))
+    return {"test": bench.task.summarize(float(score.compute())), "agreement": float(agreement.compute())}
+
+
+def deploy_onnx(stages: Stages, model: nn.Module, dense: Stage, folder: Path) -> dict[str, Any]:
+    bench, path = stages.bench, folder / "model.onnx"
+    signature = Signature(model, bench.example)
+
+    def feeds(inputs: Any) -> dict[str, Tensor]:
+        return dict(zip(signature.names, signature.tensors(inputs), strict=True))
+
+    def export_float(_: object) -> dict[str, Any]:
+        graph = serialize(bench.model(dense["model"]), bench.example)
+        return {"onnx": torch.frombuffer(bytearray(graph), dtype=torch.uint8)}
+
+    with stages.bars.stage("export"):
+        graph = serialize(model, bench.example)
+        with replacing(path) as scratch:
+            scratch.write_bytes(graph)
+    float_graph = stages.run("float_export", {"parent": dense["id"]}, export_float)["onnx"].numpy().tobytes()
+    with stages.bars.stage("deployed"):
+        session = Session(path)
+        found = _tested(bench, model, lambda inputs: session(feeds(inputs))[0])
+        if found["agreement"] < _LEAST_AGREEMENT:
+            where = check(graph, model, bench.example, always=True)
+            found["warning"] = f"Only {found['agreement']:.2%} of the predictions agree with the simulation. {where}"
+        elif problem := check(graph, model, bench.example):
+            found["warning"] = problem
+        timed, session, float_session = feeds(bench.example), Session(path, threads=1), Session(float_graph, threads=1)
+        latency, float_latency = latencies(lambda: session(timed), lambda: float_session(timed))
+        integer_kernels, float_kernels = kernels(path)
+    return found | {
+        "bytes": len(graph),
+        "float_bytes": len(float_graph),
+        "latency_ms": latency,
+        "float_latency_ms": float_latency,
+        "batch_size": len(next(iter(timed.values()))),
+        "integer_ops": integer_kernels.total(),
+        "float_ops": float_kernels.total(),
+        "integer_kernels": dict(integer_kernels),
+        "float_kernels": dict(float_kernels),
+        "exact_path": int8_kernels_saturate(),
+    }
+
+
+def deploy(stages: Stages, model: nn.Module, dense: Stage, folder: Path) -> dict[str, Any]:
+    """A model that cannot be exported is labelled so, and keeps its simulated results."""
+    deployed = {}
+    for name in stages.config.export:
+        try:
+            deployed[name] = {"onnx": deploy_onnx}[name](stages, model, dense, folder)
+        except ExportError as error:
+            deployed[name] = {"simulation_only": str(error)}
+    return deployed

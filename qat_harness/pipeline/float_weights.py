@@ -1,0 +1,65 @@
+"""Starting from a user's float checkpoint: a state dict, a Lightning checkpoint or safetensors."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from qat_harness.checkpoint import FORMAT, read_tensors
+from qat_harness.errors import CheckpointError
+from qat_harness.sparsity.masks import adopt_masks
+
+_STATE_KEYS = ("state_dict", "model_state_dict", "state", "model")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if path.suffix.lower() == ".safetensors":
+        try:
+            return load_file(path)
+        except (OSError, SafetensorError) as error:
+            raise CheckpointError(f"{path} cannot be read as safetensors: {error}") from None
+    stored = read_tensors(path)
+    if isinstance(stored, Mapping):
+        if stored.get("format") == FORMAT and stored["plan"] is not None:
+            raise CheckpointError(f"{path} holds a quantized model, but model.checkpoint takes float weights.")
+        stored = next((stored[key] for key in _STATE_KEYS if isinstance(stored.get(key), Mapping)), stored)
+    if not isinstance(stored, Mapping) or not any(isinstance(value, Tensor) for value in stored.values()):
+        raise CheckpointError(f"{path} holds no state dict.")
+    return dict(stored)
+
+
+def _without_prefix(state: dict[str, Any], own: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Wrappers add to every key: `model.` in a LightningModule, `module.` under DDP, `_orig_mod.` when compiled."""
+    prefixes = {
+        key[: at + 1] for key in state for at, letter in enumerate(key) if letter == "." and key[at + 1 :] in own
+    }
+    matches = {prefix: sum(prefix + key in state for key in own) for prefix in ("", *sorted(prefixes))}
+    best = [prefix for prefix, count in matches.items() if count == max(matches.values())]
+    if best[0] and len(best) > 1:
+        raise CheckpointError(
+            f"{path} holds the model more than once, under {' and '.join(best)}. Save the one to use."
+        )
+    return {key.removeprefix(best[0]): value for key, value in state.items() if key.startswith(best[0])}
+
+
+def load_float_weights(model: nn.Module, path: Path) -> None:
+    """Strictly, except that a tied weight may be stored under just one of its names."""
+    own = model.state_dict(keep_vars=True)
+    state = adopt_masks(model, _without_prefix(_read(path), own, path))
+    stored = {id(own[key]) for key in state if key in own}
+    missing = [key for key, value in own.items() if id(value) not in stored and not key.endswith("num_batches_tracked")]
+    problems = [f"it lacks {key!r}" for key in missing] + [
+        f"the model has no {key!r}" for key in state if key not in own
+    ]
+    problems += [
+        f"its {key!r} is {tuple(value.shape)}, not {tuple(own[key].shape)}"
+        for key, value in state.items()
+        if isinstance(own.get(key), Tensor) and value.shape != own[key].shape
+    ]
+    if problems:
+        more = f", and {len(problems) - 3} more differences" if len(problems) > 3 else ""
+        raise CheckpointError(f"{path} does not fit the model: {'; '.join(problems[:3])}{more}.")
+    model.load_state_dict(state, strict=False)

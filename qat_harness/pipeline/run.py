@@ -1,0 +1,71 @@
+"""One run: its stages in order, and the files that it leaves."""
+
+import platform
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from pytorch_lightning.loggers import Logger
+
+from qat_harness.analysis.ranges import ActivationHistograms, amax_table
+from qat_harness.analysis.size import theoretical_size
+from qat_harness.checkpoint import save
+from qat_harness.pipeline.cache import Cache
+from qat_harness.pipeline.config import Training
+from qat_harness.pipeline.deployment import deploy
+from qat_harness.pipeline.progress import Bars
+from qat_harness.pipeline.stages import Stages
+from qat_harness.pipeline.tracking import log_summary
+from qat_harness.pipeline.workbench import Workbench
+from qat_harness.report.plots import write_plots
+from qat_harness.results import Result
+from qat_harness.training.callbacks import log_amax
+from qat_harness.training.histograms import log_histograms
+
+
+def _environment(bench: Workbench) -> dict[str, Any]:
+    packages = {name: version(name) for name in ("torch", "pytorch-lightning", "onnx", "onnxruntime")}
+    device = torch.cuda.get_device_name() if bench.device.type == "cuda" else bench.device.type
+    machine = {"platform": platform.platform(), "cpu": torch.backends.cpu.get_cpu_capability(), "device": device}
+    return {"python": platform.python_version(), **packages, **machine, "threads": torch.get_num_threads()}
+
+
+def run(bench: Workbench, folder: Path, logger: Logger, bars: Bars) -> Result:
+    config = bench.config
+    stages = Stages(
+        bench, Cache(None if config.cache_dir is None else Path(config.cache_dir).expanduser()), logger, bars
+    )
+    done = {"float": (last := stages.float())}
+    repeated: dict[str, Training] = {}
+    histograms = []
+    if config.sparsity.pattern is not None:
+        done["sparse"], repeated["sparse"] = (last := stages.sparse(last)), config.sparsity
+    if config.quant.quantizes:
+        model = stages.quantized(last)
+        statistics = stages.statistics(last, model)
+        done["ptq"] = last = stages.ptq(last, model, statistics)
+        model = bench.model(last["model"])
+        activations = ActivationHistograms(model, statistics)
+        histograms = activations.summary()
+        log_histograms(logger, {f"activations/{name}": each for name, each in activations.whole().items()}, 0)
+        log_amax([logger], model, 0)
+        if config.qat.epochs:
+            done["qat"], repeated["qat"] = (last := stages.qat(last)), config.qat
+    done["control"] = stages.control(done["float"], repeated)
+
+    model = bench.model(last["model"]).eval()
+    save(model, folder / "model.pt")
+    result = {
+        "metric": bench.task.metric,
+        "higher_is_better": bench.task.higher_is_better,
+        "environment": _environment(bench),
+        "stages": {name: stage.row() for name, stage in done.items()},
+        "deployed": deploy(stages, model, done["float"], folder),
+        "size": theoretical_size(model),
+        "amax": amax_table(model),
+        "histograms": histograms,
+    }
+    write_plots(folder / "plots", result)
+    log_summary(logger, result)
+    return result

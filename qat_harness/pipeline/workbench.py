@@ -1,0 +1,105 @@
+"""What the stages of one run work with: its data, task, device and starting model."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from qat_harness.checkpoint import Snapshot, restore
+from qat_harness.data.base import Data
+from qat_harness.errors import ConfigError
+from qat_harness.nn.calling import call, evaluating
+from qat_harness.pipeline.components import build_data, build_model, build_task, locate
+from qat_harness.pipeline.config import RunConfig, TrainerConfig
+from qat_harness.pipeline.fingerprint import code_digest, state_digest
+from qat_harness.sparsity.prune import prune
+from qat_harness.training.evaluation import first_output
+from qat_harness.training.fitting import seed_all
+from qat_harness.training.tasks import Classification, Task
+from qat_harness.transform.apply import quantize
+
+
+def _device(trainer: TrainerConfig) -> torch.device:
+    there = [name for name, found in (("cuda", torch.cuda.is_available()), ("mps", torch.mps.is_available())) if found]
+    wanted = {"auto": [*there, "cpu"], "gpu": there, "cpu": ["cpu"]}.get(trainer.accelerator)
+    wanted = [name for name in there if name == trainer.accelerator] if wanted is None else wanted
+    if not wanted:
+        raise ConfigError(f"trainer.accelerator is {trainer.accelerator}, but torch finds no such device here.")
+    if trainer.precision == "16-mixed" and wanted[0] == "cpu":
+        raise ConfigError("trainer.precision=16-mixed needs a GPU. On the CPU, use bf16-mixed.")
+    return torch.device(wanted[0])
+
+
+def _check_fit(model: nn.Module, data: Data, task: Task, inputs: Any) -> None:
+    try:
+        with evaluating(model):
+            output = first_output(call(model, inputs))
+    except Exception as error:
+        raise ConfigError(
+            f"The model fails on inputs of shape {data.shape}: {type(error).__name__}: {error}"
+        ) from error
+    if isinstance(task, Classification) and data.num_classes and output.shape[1:2] != (data.num_classes,):
+        raise ConfigError(
+            f"The data set has {data.num_classes} classes, but the model's output is {tuple(output.shape)}."
+        )
+
+
+def _channels_last(model: nn.Module, inputs: Any) -> nn.Module:
+    """A copy in the faster memory format, unless the model's own `view` calls need the usual one."""
+    if not any(parameter.ndim == 4 for parameter in model.parameters()):
+        return model
+    changed = copy.deepcopy(model)
+    for parameter in changed.parameters():
+        if parameter.ndim == 4:
+            parameter.data = parameter.data.to(memory_format=torch.channels_last)
+    try:
+        with evaluating(changed):
+            call(changed, inputs)
+    except RuntimeError:
+        return model
+    return changed
+
+
+@dataclass(frozen=True)
+class Workbench:
+    config: RunConfig
+    data: Data
+    task: Task
+    device: torch.device
+    start: nn.Module
+    example: Any  # one batch of inputs
+    context: dict[str, Any]  # what every stage's result depends on
+
+    @classmethod
+    def prepare(cls, config: RunConfig) -> "Workbench":
+        """Also tries the pruning and quantization settings on the model, so that a mistake costs no training."""
+        device, task = _device(config.trainer), build_task(config)
+        seed_all(0)
+        data = build_data(config, task)
+        seed_all(0)
+        example = task.split(next(iter(data.calibration)))[0]
+        seed_all(config.seed)
+        model = build_model(config.model, data)
+        _check_fit(model, data, task, example)
+        model = _channels_last(model, example) if config.trainer.channels_last else model
+        trial, sparsity = copy.deepcopy(model), config.sparsity
+        if sparsity.pattern is not None:
+            prune(trial, sparsity.pattern, include=sparsity.include, exclude=sparsity.exclude, aligned=sparsity.aligned)
+        quantize(trial, config.quant, example)
+
+        targets = [locate(each, key) for key in ("model", "dataset", "task") if (each := getattr(config, key)).target]
+        context = {
+            "data": [data.fingerprint, config.dataset.model_extra],
+            "task": config.task.plain(),
+            "model": [config.model.plain() | {"checkpoint": None}, state_digest(model.state_dict())],
+            "code": code_digest([*map(type, model.modules()), *targets]),
+            "machine": [torch.__version__, device.type, config.trainer.channels_last],
+        }
+        return cls(config, data, task, device, model, example, context)
+
+    def model(self, stored: Snapshot | None = None) -> nn.Module:
+        """A new model on the device: the starting one, or a stage's."""
+        model = copy.deepcopy(self.start)
+        return (model if stored is None else restore(stored, model)).to(self.device)

@@ -1,0 +1,109 @@
+"""The plots of one run, drawn from its result. Figures are made without pyplot, so none stays in memory."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator, NullLocator
+
+from qat_harness.files import replacing
+from qat_harness.report import wording
+from qat_harness.results import STAGES, Result
+
+_MOST_LABELS = 60
+_CALIBRATOR_COLOURS = {"max": "C7", "percentile": "C1", "mse": "C2", "entropy": "C4"}
+
+
+def literal(text: object) -> str:
+    """Keeps matplotlib from reading a user's `$` as mathematics."""
+    return str(text).replace("$", r"\$")
+
+
+def _short(name: str) -> str:
+    name = name.removesuffix(".weight_quantizer").removesuffix("_quantizer")
+    return literal(name if len(name) <= 34 else f"…{name[-33:]}")
+
+
+def stages_figure(result: Result) -> Figure:
+    metric, factor = result["metric"], wording.factor(result["metric"])
+    rows = {stage: result["stages"][stage] for stage in STAGES if stage in result["stages"]}
+    rows |= {f"deployed\n({name})": each for name, each in result["deployed"].items() if "test" in each}
+    rows = {name: row["test"] for name, row in rows.items() if row["test"] is not None}
+    figure = Figure(figsize=(7, 3.6))
+    axes = figure.add_axes((0.11, 0.15, 0.86, 0.75))
+    if "control" in rows:
+        axes.axhline(rows["control"] * factor, color="C7", linestyle="--", linewidth=1)
+    axes.plot(list(rows), [value * factor for value in rows.values()], "o", markersize=8)
+    for name, value in rows.items():
+        axes.annotate(
+            wording.score(value, metric), (name, value * factor), (0, 8), textcoords="offset points", ha="center"
+        )
+    axes.margins(x=0.1, y=0.25)
+    axes.set(
+        ylabel=literal(wording.axis_label(metric)),
+        title=literal(f"{metric.capitalize()} by stage; dashed is the control"),
+    )
+    return figure
+
+
+def amax_figure(table: list[dict[str, Any]]) -> Figure:
+    kinds = {kind: rows for kind in ("weight", "activation") if (rows := [row for row in table if row["kind"] == kind])}
+    height = 1.1 + 0.2 * min(_MOST_LABELS, max(map(len, kinds.values())))
+    figure = Figure(figsize=(11, height))
+    for column, (kind, rows) in enumerate(kinds.items()):
+        axes = figure.add_axes((0.2 + column / 2, 0.55 / height, 0.28, 1 - 0.95 / height))
+        axes.hlines(
+            range(len(rows)), [row["min"] for row in rows], [row["max"] for row in rows], alpha=0.5, linewidth=3
+        )
+        axes.plot([row["median"] for row in rows], range(len(rows)), "o", markersize=4)
+        every = math.ceil(len(rows) / _MOST_LABELS)
+        axes.set_yticks(range(0, len(rows), every), [_short(row["name"]) for row in rows[::every]], fontsize=8)
+        axes.set(title=f"{kind.capitalize()} amax", xlabel="median, and range over channels", xlim=(0, None))
+        axes.set_ylim(len(rows) - 0.5, -0.5)
+    return figure
+
+
+def histograms_figure(histograms: list[dict[str, Any]]) -> Figure:
+    columns = min(4, len(histograms))
+    rows = math.ceil(len(histograms) / columns)
+    height = 0.8 + 1.7 * rows
+    figure = Figure(figsize=(11, height))
+    grid = figure.add_gridspec(
+        rows, columns, left=0.03, right=0.98, bottom=0.3 / height, top=1 - 0.95 / height, hspace=0.5
+    )
+    for cell, each in zip(grid, histograms, strict=False):  # type: ignore[call-overload]
+        axes = figure.add_subplot(cell)
+        axes.stairs(
+            np.log1p(each["counts"]), np.arange(len(each["counts"]) + 1) * each["bin_width"], fill=True, alpha=0.4
+        )
+        marks = each["choices"]
+        axes.vlines(
+            list(marks.values()),
+            0,
+            1,
+            [_CALIBRATOR_COLOURS[name] for name in marks],
+            transform=axes.get_xaxis_transform(),
+        )
+        if each["amax"] is not None:
+            axes.axvline(each["amax"], color="C3", linestyle="--", linewidth=2)
+        axes.set_title(_short(each["name"]), fontsize=9, y=1)
+        axes.xaxis.set_major_locator(MaxNLocator(3))
+        axes.yaxis.set_major_locator(NullLocator())
+    lines = [Line2D([], [], color=colour, label=name) for name, colour in _CALIBRATOR_COLOURS.items()]
+    lines.append(Line2D([], [], color="C3", linestyle="--", linewidth=2, label="chosen amax"))
+    figure.legend(handles=lines, loc="upper center", ncols=5, frameon=False, title="Activation magnitudes (log counts)")
+    return figure
+
+
+def write_plots(folder: Path, result: Result) -> None:
+    figures = {"accuracy_by_stage": stages_figure(result)}
+    if result["amax"]:
+        figures["amax_by_layer"] = amax_figure(result["amax"])
+    if result["histograms"]:
+        figures["activation_histograms"] = histograms_figure(result["histograms"])
+    for name, figure in figures.items():
+        with replacing(folder / f"{name}.png") as scratch:
+            figure.savefig(scratch, dpi=100)

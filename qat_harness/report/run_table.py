@@ -1,0 +1,57 @@
+"""The table that ends a run."""
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from qat_harness.report import wording
+from qat_harness.results import STAGES, Result
+
+_RUNTIMES = {"onnx": "ONNX Runtime", "torch": "torch integer"}
+
+
+def _remarks(name: str, deployed: Result) -> list[str]:
+    if "simulation_only" in deployed:
+        return [f"Simulation only, no {name} file: {deployed['simulation_only']}"]
+    floats = ", ".join(f"{count} {op}" for op, count in deployed["float_kernels"].items())
+    remarks = [
+        f"{_RUNTIMES[name]}: {deployed['integer_ops']} integer and {deployed['float_ops']} float operators"
+        f"{f' ({floats})' if floats else ''}; {deployed['latency_ms']:.2f} ms against {deployed['float_latency_ms']:.2f} ms "
+        f"in float, at batch {deployed['batch_size']} on one thread."
+    ]
+    if deployed.get("exact_path") and deployed["integer_ops"]:
+        remarks.append("This CPU's fast int8 kernels saturate (no VNNI), so the slower exact ones were used.")
+    return [*remarks, f"Warning: {deployed['warning']}"] if deployed.get("warning") else remarks
+
+
+def print_run(console: Console, result: Result) -> None:
+    metric, stages = result["metric"], result["stages"]
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    table.add_column("stage")
+    for title in (f"test {metric}", "vs control", "agreement", "size", "speed-up"):
+        table.add_column(Text(title), justify="right")
+
+    def scored(row: Result, is_control: bool = False) -> tuple[str, str]:
+        known = None not in (row["test"], stages["control"]["test"]) and not is_control
+        return wording.score(row["test"], metric), wording.change(
+            row["test"] - stages["control"]["test"], metric
+        ) if known else ""
+
+    ran = {name: each for name, each in result["deployed"].items() if "test" in each}
+    for stage in (each for each in STAGES if each in stages):
+        size = wording.size(next(iter(ran.values()))["float_bytes"]) if stage == "float" and ran else ""
+        table.add_row(stage, *scored(stages[stage], stage == "control"), "", size)
+    for name, each in ran.items():
+        speed_up = f"{each['float_latency_ms'] / each['latency_ms']:.2f}×"
+        cells = *scored(each), f"{each['agreement']:.2%}", wording.size(each["bytes"]), speed_up
+        table.add_row(f"deployed ({name})", *cells, style="bold")
+    console.print(table)
+    remarks = [remark for name, each in result["deployed"].items() for remark in _remarks(name, each)]
+    if result["size"]["sparsity"]:
+        remarks.append(
+            f"{result['size']['sparsity']:.1%} of the parameters are pruned. Packed, the model would take "
+            f"{wording.size(result['size']['packed_bytes'])}. Zeros alone make no dense kernel faster."
+        )
+    for remark in remarks:
+        console.print(Text(remark))

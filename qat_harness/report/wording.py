@@ -1,0 +1,29 @@
+"""How figures are written, the same in the terminal, the plots and the report."""
+
+_FRACTIONS = {"accuracy"}  # shown as percentages, and their changes as points
+
+
+def factor(metric: str) -> int:
+    return 100 if metric in _FRACTIONS else 1
+
+
+def axis_label(metric: str) -> str:
+    return f"test {metric} (%)" if metric in _FRACTIONS else f"test {metric}"
+
+
+def score(value: float | None, metric: str) -> str:
+    if value is None or value != value:
+        return "–"
+    return f"{value:.2%}" if metric in _FRACTIONS else f"{value:.4g}"
+
+
+def change(value: float | None, metric: str) -> str:
+    if value is None or value != value:
+        return "–"
+    return f"{value * 100:+.2f}" if metric in _FRACTIONS else f"{value:+.3g}"
+
+
+def size(count: float | None) -> str:
+    if count is None or count != count:
+        return "–"
+    return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.0f} kB"

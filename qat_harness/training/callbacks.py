@@ -1,0 +1,66 @@
+"""Callbacks for calibration, masks and amax logging. They fill and keep state, and never restructure the model."""
+
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pytorch_lightning as pl
+from pytorch_lightning.loggers import Logger
+from torch import nn
+from torch.optim import Optimizer
+
+from qat_harness.nn.slots import quantizers
+from qat_harness.sparsity.masks import MaskKeeper
+from qat_harness.training.histograms import log_histograms
+from qat_harness.training.tasks import Classification
+from qat_harness.transform.calibrate import calibrate
+
+
+class Calibrate(pl.Callback):
+    """Calibrates on the first `num_batches` of a loader, unless the ranges are there already, as after a resume."""
+
+    def __init__(self, loader: Iterable[Any], num_batches: int = 8) -> None:
+        self.loader, self.num_batches = loader, num_batches
+
+    def _calibrate(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        static = [quantizer for quantizer in quantizers(pl_module) if quantizer.static]
+        if static and not any(quantizer.calibrated for quantizer in static):
+            split = getattr(pl_module, "task", Classification()).split
+            calibrate(pl_module, (split(batch)[0] for batch in islice(self.loader, self.num_batches)))
+
+    on_fit_start = on_validation_start = on_test_start = on_predict_start = _calibrate
+
+
+class KeepMasks(pl.Callback):
+    """Keeps pruned weights at exactly zero. Gradients are masked before they are clipped."""
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._keeper = MaskKeeper(pl_module)
+        self._hooks = [optimizer.register_step_post_hook(self._keeper.mask_weights) for optimizer in trainer.optimizers]
+
+    def on_before_optimizer_step(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer
+    ) -> None:
+        self._keeper.mask_gradients()
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+
+def log_amax(loggers: Iterable[Logger], model: nn.Module, step: int) -> None:
+    found = {q.name: amax.cpu().numpy().ravel() for q in quantizers(model) if (amax := q.amax) is not None}
+    histograms = {f"amax/{name}": np.histogram(amax.astype(float), min(amax.size, 32)) for name, amax in found.items()}
+    for logger in loggers if found else ():
+        logger.log_metrics({f"amax_max/{name}": float(amax.max()) for name, amax in found.items()}, step)
+        log_histograms(logger, histograms, step)
+
+
+class LogAmax(pl.Callback):
+    """Logs each quantizer's amax before training and after each epoch: its largest, and a histogram over channels."""
+
+    def _log(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        log_amax(trainer.loggers, pl_module, trainer.global_step)
+
+    on_train_start = on_train_epoch_end = _log

@@ -1,0 +1,110 @@
+"""The LightningModule around a float, pruned or quantized model."""
+
+import math
+from functools import partial
+from typing import Any, Literal
+
+import pytorch_lightning as pl
+import torch
+from torch import Tensor, nn
+
+from qat_harness.nn.calling import split_inputs
+from qat_harness.nn.slots import quantizers
+from qat_harness.training.evaluation import first_output, mean_metric
+from qat_harness.training.tasks import Classification, Task
+
+_DECAYS = {
+    "constant": lambda done: 1.0,
+    "linear": lambda done: 1 - done,
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+}
+
+
+def _lr_factor(schedule: str, warmup: float, steps: float, step: int) -> float:
+    rising = round(warmup * steps)
+    return (step + 1) / (rising + 1) if step < rising else _DECAYS[schedule]((step - rising) / max(steps - rising, 1))
+
+
+class QATModule(pl.LightningModule):
+    """Trains `model` on `task`. Quantize and prune the model first: Lightning builds the optimizer before callbacks run.
+
+    `warmup` is a share of all steps. Learned ranges get `amax_lr` and no weight decay. Metrics are logged as
+    `{prefix}train_loss`, `{prefix}val_loss` and `{prefix}val_{task.metric}`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        task: Task | None = None,
+        *,
+        optimizer: Literal["sgd", "adam", "adamw"] = "adamw",
+        lr: float = 1e-4,
+        weight_decay: float = 0.0,
+        momentum: float = 0.9,
+        schedule: Literal["constant", "linear", "cosine"] = "cosine",
+        warmup: float = 0.0,
+        amax_lr: float | None = None,
+        prefix: str = "",
+    ) -> None:
+        super().__init__()
+        self.model, self.task, self.prefix = model, task or Classification(), prefix
+        self._optimizer = {
+            "sgd": partial(torch.optim.SGD, momentum=momentum, nesterov=momentum > 0),
+            "adam": partial(torch.optim.Adam, betas=(momentum, 0.999)),
+            "adamw": partial(torch.optim.AdamW, betas=(momentum, 0.999)),
+        }[optimizer]
+        self._lr, self._weight_decay, self._amax_lr = lr, weight_decay, lr if amax_lr is None else amax_lr
+        self._schedule = partial(_lr_factor, schedule, warmup)
+        self._score, self._loss = mean_metric(), mean_metric()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.model(*args, **kwargs)
+
+    def _output(self, inputs: Any) -> Tensor:
+        args, kwargs = split_inputs(inputs)
+        return first_output(self(*args, **kwargs))
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        inputs, targets = self.task.split(batch)
+        output = self._output(inputs)
+        with torch.autocast(self.device.type, enabled=False):
+            loss = self.task.loss(output, targets)
+        self.log(f"{self.prefix}train_loss", loss, on_step=False, on_epoch=True, batch_size=len(output))
+        return loss
+
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
+        inputs, targets = self.task.split(batch)
+        with torch.autocast(self.device.type, enabled=False):  # the deployed model has no mixed precision
+            output = self._output(inputs)
+            self._score.update(self.task.scores(output, targets))
+            self._loss.update(self.task.loss(output, targets), len(output))
+
+    def test_step(self, batch: Any, batch_idx: int) -> None:
+        self.validation_step(batch, batch_idx)
+
+    def _log_split(self, split: str) -> None:
+        self.log(f"{self.prefix}{split}_{self.task.metric}", self.task.summarize(float(self._score.compute())))
+        self.log(f"{self.prefix}{split}_loss", float(self._loss.compute()))
+        self._score.reset()
+        self._loss.reset()
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_split("val")
+
+    def on_test_epoch_end(self) -> None:
+        self._log_split("test")
+
+    def configure_optimizers(self) -> Any:
+        ranges = [quantizer.log_gain for quantizer in quantizers(self.model) if quantizer.log_gain is not None]
+        learned = set(map(id, ranges))
+        rest = [each for each in self.model.parameters() if each.requires_grad and id(each) not in learned]
+        groups: list[dict[str, Any]] = [
+            {"params": [each for each in rest if each.ndim > 1], "weight_decay": self._weight_decay},
+            {"params": [each for each in rest if each.ndim <= 1], "weight_decay": 0.0},
+            {"params": ranges, "weight_decay": 0.0, "lr": self._amax_lr},
+        ]
+        optimizer = self._optimizer([group for group in groups if group["params"]], lr=self._lr, foreach=True)
+        steps = self.trainer.estimated_stepping_batches
+        factor = partial(self._schedule, steps) if 0 < steps < math.inf else None  # a stream's length is unknown
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: factor(step) if factor else 1.0)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
