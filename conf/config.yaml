@@ -39,6 +39,9 @@ hydra:
   sweep:
     dir: ${output_dir}
     subdir: .
+  callbacks:
+    sweep:
+      _target_: qat_harness.pipeline.sweep.SweepWatch
   job:
     name: qat-train
     chdir: false

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from qat_harness.analysis.describe import describe as describe
+    from qat_harness.analysis.comparison import summarize as summarize
+    from qat_harness.analysis.table import load_results as load_results
     from qat_harness.checkpoint import load as load
     from qat_harness.checkpoint import save as save
     from qat_harness.errors import HarnessError as HarnessError
@@ -25,6 +27,8 @@ _HOMES = {
     "export_onnx": "export.onnx_export",
     "keep_masks": "sparsity.masks",
     "load": "checkpoint",
+    "load_results": "analysis.table",
+    "summarize": "analysis.comparison",
     "prune": "sparsity.prune",
     "quantize": "transform.apply",
     "register_layer": "nn.registry",
@@ -36,7 +40,7 @@ __all__ = sorted(_HOMES)
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-    if name in ("nn", "training"):
+    if name in ("nn", "report", "training"):
         return import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -1,5 +1,6 @@
 """`result.json`: the record of one run."""
 
+import hashlib
 import json
 import math
 from pathlib import Path
@@ -51,3 +52,17 @@ def flatten(nested: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in nested.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat
+
+
+# These say where things go and how fast they come, and change no number.
+INCIDENTAL = ("output_dir", "cache_dir", "logger", "trainer.progress_bar", "dataset.num_workers")
+
+
+def is_incidental(key: str) -> bool:
+    return any(key == each or key.startswith(f"{each}.") for each in INCIDENTAL)
+
+
+def identity(config: dict[str, Any]) -> str:
+    """The same for two configs exactly when they describe the same run."""
+    essential = {key: value for key, value in flatten(config).items() if not is_incidental(key)}
+    return hashlib.sha256(json.dumps(essential, sort_keys=True, default=str).encode()).hexdigest()[:8]

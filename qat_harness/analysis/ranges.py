@@ -6,7 +6,7 @@ import numpy as np
 from torch import nn
 
 from qat_harness.nn.quantizer import TensorQuantizer
-from qat_harness.nn.slots import quantizers
+from qat_harness.transform.apply import in_forward_order
 from qat_harness.numerics.calibrators import range_from_statistics
 from qat_harness.numerics.statistics import BINS, Statistics
 from qat_harness.spec import Calibrator
@@ -24,7 +24,7 @@ def amax_table(model: nn.Module) -> list[dict[str, Any]]:
             key: float(f"{float(pick(amax)):.6g}")
             for key, pick in (("min", np.min), ("median", np.median), ("max", np.max))
         }
-        for q in quantizers(model)
+        for q in in_forward_order(model)
         if q.amax is not None and (amax := q.amax.cpu().numpy()).size
     ]
 
@@ -45,7 +45,9 @@ def _magnitudes(stats: Statistics) -> Histogram:
 class ActivationHistograms:
     def __init__(self, model: nn.Module, statistics: dict[str, Statistics]) -> None:
         merged = statistics_by_quantizer(model, statistics)
-        self.pooled: dict[TensorQuantizer, Statistics] = {each: _pooled(stats) for each, stats in merged.items()}
+        self.pooled: dict[TensorQuantizer, Statistics] = {
+            q: _pooled(merged[q]) for q in in_forward_order(model) if q in merged
+        }
 
     def whole(self) -> dict[str, Histogram]:
         return {quantizer.name: _magnitudes(stats) for quantizer, stats in self.pooled.items()}

@@ -55,7 +55,21 @@ class _Eager:
 def serialize(model: nn.Module, example_inputs: Any) -> bytes:
     eager, plan = _Eager(model, example_inputs), plan_of(model)
     names = eager.output_names()
-    exported, activations, weights = trace(eager.model, eager.signature, eager.traceable_example(), names)
+    example = eager.traceable_example()
+    try:
+        exported, activations, weights = trace(eager.model, eager.signature, example, names, pin_branches=False)
+    except ExportError as error:
+        if "data-dependent" not in str(error):
+            raise
+        exported, activations, weights = trace(
+            deployable_copy(model), eager.signature, example, names, pin_branches=True
+        )
+        warnings.warn(
+            "The model branches on its data. The file holds only the path that the example takes, "
+            "and fails on an input that would take another.",
+            HarnessWarning,
+            stacklevel=3,
+        )
     expand(exported, "layers" if plan is None else plan.target, activations, weights)
     if (
         sum(each.const_value.nbytes for each in exported.graph.initializers.values() if each.const_value)

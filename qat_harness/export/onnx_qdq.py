@@ -143,13 +143,14 @@ class _Expansion:
         """The stored codes and their type. Integer kernels need them widened, which a runtime does once, on loading."""
         dtype, wide = (_storage(spec.num_bits, bool(spec.unsigned), narrowest) for narrowest in (4, 8))
         stored = self.constant(f"{name}.codes", codes.to(torch.int32), dtype)
-        if widen and stored.uses():
-            # ONNX Runtime's exact int8 path fails on a tensor that two kernels share. A whole slice is a new tensor.
+        shared = bool(stored.uses())
+        if widen and dtype is not wide:
+            stored, dtype = self.op("Cast", stored, to=ir.DataType.from_numpy(np.dtype(wide))), wide
+        if shared and dtype is np.int8:
+            # ONNX Runtime's exact int8 path fails on a tensor that two nodes share. A whole slice is a new tensor.
             ends = [self.constant("bound", [bound], np.int64) for bound in (0, len(codes) + self.made)]
-            return self.op("Slice", self.op("Cast", stored, to=ir.DataType.from_numpy(np.dtype(wide))), *ends), wide
-        if not widen or dtype is wide:
-            return stored, dtype
-        return self.op("Cast", stored, to=ir.DataType.from_numpy(np.dtype(wide))), wide
+            stored = self.op("Slice", stored, *ends)
+        return stored, dtype
 
     def _dequantize(self, weight: Weight, codes: Tensor, grid: Grid, axis: int, fusable: bool) -> ir.Value:
         spec, name = weight.quantizer.spec, weight.name
@@ -158,7 +159,7 @@ class _Expansion:
         if spec.block_size is not None:
             along["block_size"] = codes.shape[axis] if spec.block_size == -1 else spec.block_size
         inputs = [stored, self.constant(f"{name}.scale", grid.scale, np.float32)]
-        if grid.zero_point is not None or fusable:
+        if grid.zero_point is not None or fusable or dtype is np.int8:  # that path needs the zeros spelled out
             zero = torch.zeros_like(grid.scale) if grid.zero_point is None else grid.zero_point
             inputs.append(self.constant(f"{name}.zero_point", zero.to(torch.int32), dtype, shared=False))
         y = self.op("DequantizeLinear", *inputs, **along)
@@ -230,7 +231,7 @@ class _Expansion:
             stored = self.constant(f"{name}.bias", (bias / step).round().to(torch.int32), np.int32)
             scale = self.constant(f"{name}.bias_scale", step, np.float32)
             return self.op("DequantizeLinear", stored, scale, **({"axis": 0} if step.ndim else {}))
-        if self.target != "tensorrt":  # ONNX Runtime would round a bias that it finds inside a convolution
+        if self.target != "tensorrt":  # ONNX Runtime would round a bias that it finds inside the operator
             rank = self.weights[index].frozen.codes.ndim
             for conv in self.at.outputs[0].consumers():
                 column = self.constant(f"{name}.bias", bias.reshape(-1, *[1] * (rank - 2)), np.float32)
@@ -266,9 +267,25 @@ class _Expansion:
             y = self.op("GlobalAveragePool", x)
             self._replace(node, y if node.attributes.get_int("keepdims", 1) else self.op("Squeeze", y, node.inputs[1]))
 
+    def guard(self, _: int, output: ir.Value, departures: ir.Value) -> ir.Value:
+        """Passes `output` on, or fails with an index out of range in a node whose name says why."""
+        stacked = self.op("Unsqueeze", output, self.constant("first_axis", [0], np.int64))
+        checked = self.op("Gather", stacked, departures)
+        checked.producer().name = "this_input_takes_a_branch_that_was_not_exported"  # type: ignore[union-attr]
+        return checked
+
+    def _unshare_weights(self) -> None:
+        """A layer that is called twice gets a DequantizeLinear for each call."""
+        for self.at in [node for node in self.graph if (node.domain, node.op_type) == (DOMAIN, "Weight")]:
+            for user, position in list(self.at.outputs[0].uses())[1:]:
+                twin = self.op("Weight", *self.at.inputs, **self.at.attributes)
+                twin.producer().domain = DOMAIN  # type: ignore[union-attr]
+                user.replace_input_with(position, twin)
+
     def run(self) -> None:
+        self._unshare_weights()
         # Activations come first: how a weight is stored depends on the input that it meets.
-        for kind in ("Activation", "Weight", "Linear", "Embedding", "Bias"):
+        for kind in ("Activation", "Weight", "Linear", "Embedding", "Bias", "Guard"):
             for node in [node for node in self.graph if (node.domain, node.op_type) == (DOMAIN, kind)]:
                 self.at = node
                 self._replace(node, getattr(self, kind.lower())(node.attributes["index"].as_int(), *node.inputs))

@@ -1,10 +1,11 @@
 """Turns a model into an ONNX graph in which placeholder nodes mark the quantizers and the integer weights."""
 
 import copy
+import io
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from qat_harness.errors import ExportError
+from qat_harness.export.branches import Branches
 from qat_harness.export.signature import Signature
 from qat_harness.nn.calling import tensors_in
 from qat_harness.nn.folding import FrozenWeight, skip_batch_norm
@@ -33,8 +35,10 @@ class Weight:
     frozen: FrozenWeight
 
 
-def _placeholder(op: str, inputs: list[Tensor | None], shape: Any, **attributes: Any) -> Tensor:
-    return torch.onnx.ops.symbolic(f"{DOMAIN}::{op}", inputs, attributes, dtype=torch.float32, shape=shape, version=1)
+def _placeholder(
+    op: str, inputs: list[Tensor | None], shape: Any, dtype: Any = torch.float32, **attributes: Any
+) -> Tensor:
+    return torch.onnx.ops.symbolic(f"{DOMAIN}::{op}", inputs, attributes, dtype=dtype, shape=shape, version=1)
 
 
 def _matrix(x: Tensor) -> Tensor:
@@ -90,10 +94,10 @@ class _Tracing(Simulation):
         # An integer Gemm needs its quantizer right before it, but a quantizer with an axis needs the original shape.
         per_tensor = activation.quantizer.granularity.axis is None
         flat = activation(_matrix(x)) if per_tensor else _matrix(activation(x))
-        inside = self.deployed_bias(weight, bias) if self.integer_bias else None
+        inside = self.deployed_bias(weight, bias) if name == "weight" else None
         shape = flat.shape[0], rows.stop - rows.start
         y = _placeholder("Linear", [flat, weight, inside], shape, index=self.index[name], rows=[rows.start, rows.stop])
-        y = y if bias is None or self.integer_bias else y + bias[rows]
+        y = y if bias is None or inside is not None else y + bias[rows]
         return y if x.ndim == 2 else y.reshape(*x.shape[:-1], shape[1])
 
     def deployed_bias(self, weight: Tensor, bias: Tensor | None) -> Tensor | None:
@@ -113,29 +117,29 @@ class _Tracing(Simulation):
 class _Flat(nn.Module):
     """The model as a function from tensors to tensors."""
 
-    def __init__(self, model: nn.Module, signature: Signature) -> None:
+    def __init__(self, model: nn.Module, signature: Signature, branches: Branches) -> None:
         super().__init__()
-        self.model, self.signature = model, signature
+        self.model, self.signature, self.branches = model, signature, branches
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         args, kwargs = self.signature.rebuild([tensor.clone() for tensor in tensors])
-        return tuple(tensors_in(self.model(*args, **kwargs)))
+        with self.branches:
+            first, *rest = tensors_in(self.model(*args, **kwargs))
+        if self.branches.departures:
+            count = torch.stack(self.branches.departures).sum()
+            first = _placeholder("Guard", [first, count], first.shape, first.dtype, index=0)
+        return first, *rest
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    loggers = [
-        logging.getLogger(name) for name in ("torch.onnx", "torch.export", "torch._export", "onnxscript", "onnx_ir")
-    ]
-    levels = [logger.level for logger in loggers]
+    disabled = logging.root.manager.disable
     try:
-        for logger in loggers:
-            logger.setLevel(logging.CRITICAL)
+        logging.disable(logging.ERROR)
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
+        logging.disable(disabled)
 
 
 def deployable_copy(model: nn.Module) -> nn.Module:
@@ -168,15 +172,15 @@ def _lower(flat: _Flat, tensors: list[Tensor]) -> tuple[list[TensorQuantizer], l
 
 
 def trace(
-    model: nn.Module, signature: Signature, tensors: list[Tensor], output_names: list[str]
+    model: nn.Module, signature: Signature, tensors: list[Tensor], output_names: list[str], pin_branches: bool
 ) -> tuple[ir.Model, list[TensorQuantizer], list[Weight]]:
     """Uses `model` up: pass a `deployable_copy`."""
-    flat = _Flat(model, signature).eval()
+    flat = _Flat(model, signature, Branches(pin_branches)).eval()
     with torch.no_grad():
         quantizers, weights = _lower(flat, tensors)
     dynamic = tuple({0: torch.export.Dim.AUTO} if tensor.ndim else None for tensor in tensors)
     try:
-        with _quiet():
+        with _quiet(), redirect_stderr(io.StringIO()):  # a failure prints the whole graph
             program = torch.onnx.export(
                 flat,
                 tuple(tensors),

@@ -1,5 +1,6 @@
 """Calibrators. Each picks, for every channel at once, the magnitude beyond which values are clipped."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -59,6 +60,17 @@ def _percentile(stats: Statistics, spec: QuantSpec) -> Tensor:
     return (last_bin + 1) * stats.bin_width
 
 
+def _without_spikes(counts: Tensor) -> Tensor:
+    """Levels a bin that towers over its neighbours, such as an image's background.
+
+    One value costs nothing to quantize, but spreading it over a code's bins would swamp the divergence.
+    """
+    reach = 16
+    nearby = torch.nn.functional.max_pool1d(torch.nn.functional.pad(counts, (reach, reach)), reach, stride=1)
+    neighbours = torch.maximum(nearby[:, :BINS], nearby[:, reach + 1 :])
+    return torch.where((neighbours > 0) & (counts > 8 * neighbours), neighbours, counts)
+
+
 def _entropy(stats: Statistics, spec: QuantSpec) -> Tensor:
     """Minimises KL(P || Q), where P is the clipped histogram and Q spreads each code's count over its occupied bins.
 
@@ -68,7 +80,7 @@ def _entropy(stats: Statistics, spec: QuantSpec) -> Tensor:
     levels = code_range(spec)[1] + 1
     if levels >= BINS // 2:
         return stats.amax
-    counts = stats.counts.sum(1).double()
+    counts = _without_spikes(stats.counts.sum(1).double())
     terms = torch.stack([counts, (counts > 0).double(), torch.xlogy(counts, counts)])
     mass, occupied, own = torch.nn.functional.pad(terms.cumsum(2), (1, 0))
     kept = torch.arange(max(levels, _FIRST_ENTROPY_BIN), BINS + 1, device=counts.device)
@@ -107,8 +119,8 @@ def range_from_values(rows: Tensor, spec: QuantSpec) -> tuple[Tensor, Tensor]:
     stats = Statistics.of(rows, histogram=False)
     clip = stats.amax
     if spec.calibrator == "percentile":
-        rank = -int(-rows.shape[1] * spec.percentile // 100)
-        clip = rows.abs().kthvalue(min(rank, rows.shape[1]), dim=1).values
+        rank = math.ceil(rows.shape[1] * (spec.percentile / 100))
+        clip = rows.abs().kthvalue(rank, dim=1).values
     elif spec.calibrator == "mse":
         clip = _least_error(stats, spec, lambda grid: values(codes(rows, grid), grid).sub_(rows).square_().sum(1))
     return _range(stats, spec, clip)

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +23,17 @@ def entries(folder: Path) -> Iterator[Path]:
     return (path for path in sorted(folder.glob("*.pt")) if _ENTRY.fullmatch(path.name))
 
 
-def lock(entry: Path) -> FileLock:
+def _lock(entry: Path) -> FileLock:
     """Held through the operating system, which releases it when its holder is killed."""
+    (entry.parent / "locks").mkdir(parents=True, exist_ok=True)
     return FileLock(entry.parent / "locks" / f"{entry.stem}.lock")
+
+
+def clear(found: Iterable[Path]) -> None:
+    """Waits for any job that is reading an entry."""
+    for entry in found:
+        with _lock(entry):
+            entry.unlink(missing_ok=True)
 
 
 class Cache:
@@ -44,8 +52,7 @@ class Cache:
             return compute(), False
         key = hashlib.sha256(json.dumps([VERSION, inputs], sort_keys=True).encode()).hexdigest()[:24]
         entry = self.folder / f"{stage}-{key}.pt"
-        (self.folder / "locks").mkdir(parents=True, exist_ok=True)
-        with lock(entry):
+        with _lock(entry):
             if entry.exists():
                 try:
                     stored = read_tensors(entry)

@@ -11,7 +11,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from qat_harness.errors import ConfigError
 from qat_harness.files import shipped
-from qat_harness.pipeline.config import RunConfig, is_incidental
+from qat_harness.pipeline.config import RunConfig
+from qat_harness.results import is_incidental
 
 
 def register() -> None:

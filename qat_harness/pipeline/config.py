@@ -1,14 +1,11 @@
 """The typed schema of a run's config. It imports no torch, so a mistake is reported at once."""
 
-import hashlib
-import json
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from qat_harness.errors import suggestion
 from qat_harness.pattern import Pattern
-from qat_harness.results import flatten
 from qat_harness.settings import Settings
 from qat_harness.spec import QuantConfig
 
@@ -163,17 +160,3 @@ class RunConfig(Settings):
         """Every key, so that Hydra can override any of them and knows a misspelt one."""
         built = cls.model_construct(model=ModelConfig.model_construct(), dataset=DatasetConfig.model_construct())  # type: ignore[call-arg]
         return built.plain() | {"quant": QuantConfig.defaults()}
-
-
-# These say where things go and how fast they come, and change no number.
-INCIDENTAL = ("output_dir", "cache_dir", "logger", "trainer.progress_bar", "dataset.num_workers")
-
-
-def is_incidental(key: str) -> bool:
-    return any(key == each or key.startswith(f"{each}.") for each in INCIDENTAL)
-
-
-def identity(config: dict[str, Any]) -> str:
-    """The same for two configs exactly when they describe the same run."""
-    essential = {key: value for key, value in flatten(config).items() if not is_incidental(key)}
-    return hashlib.sha256(json.dumps(essential, sort_keys=True, default=str).encode()).hexdigest()[:8]

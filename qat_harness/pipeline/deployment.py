@@ -15,6 +15,7 @@ from qat_harness.export.runtime import Session, int8_kernels_saturate, kernels
 from qat_harness.export.signature import Signature
 from qat_harness.files import replacing
 from qat_harness.nn.calling import call, evaluating
+from qat_harness.nn.slots import quantizers
 from qat_harness.pipeline.stages import Stage, Stages
 from qat_harness.pipeline.workbench import Workbench
 from qat_harness.training.evaluation import first_output, mean_metric, scores
@@ -82,7 +83,7 @@ def deploy_onnx(stages: Stages, model: nn.Module, dense: Stage, folder: Path) ->
         "float_ops": float_kernels.total(),
         "integer_kernels": dict(integer_kernels),
         "float_kernels": dict(float_kernels),
-        "exact_path": int8_kernels_saturate(),
+        "exact_path": int8_kernels_saturate() and any(q.num_bits == 8 for q in quantizers(model) if q.layout),
     }
 
 

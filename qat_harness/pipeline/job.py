@@ -13,9 +13,9 @@ from rich.console import Console
 
 from qat_harness.errors import HarnessError, HarnessWarning, RunError
 from qat_harness.files import write_text
-from qat_harness.pipeline.config import LoggerConfig, RunConfig, identity
+from qat_harness.pipeline.config import LoggerConfig, RunConfig
 from qat_harness.pipeline.progress import Bars
-from qat_harness.results import FILE, Result, read_result, write_result
+from qat_harness.results import FILE, Result, identity, read_result, write_result
 
 
 def error_text(error: BaseException) -> str:
@@ -90,7 +90,7 @@ def _attempt(
                 raise
         fingerprint = digest(bench.context)
         if sweep is not None and earlier is not None and earlier.get("fingerprint") == fingerprint:
-            return earlier
+            return earlier | {"skipped": True}
         write_text(folder / "config.yaml", OmegaConf.to_yaml(config))
         with tracker as logger:
             found = run(

@@ -17,7 +17,7 @@ class Bars:
 
     @contextmanager
     def stage(self, name: str) -> Iterator[Advance]:
-        columns = TextColumn("{task.description:<11}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+        columns = TextColumn("{task.description:<13}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
         bar = Progress(
             *columns, console=self.console, disable=not self.shown, transient=self.transient, refresh_per_second=4
         )
@@ -33,4 +33,4 @@ class Bars:
 
     def cached(self, name: str) -> None:
         if self.shown and not self.transient:
-            self.console.print(f"{name:<11} from the cache", style="dim")
+            self.console.print(f"{name:<13} from the cache", style="dim")

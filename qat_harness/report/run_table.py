@@ -17,11 +17,14 @@ def _remarks(name: str, deployed: Result) -> list[str]:
     floats = ", ".join(f"{count} {op}" for op, count in deployed["float_kernels"].items())
     remarks = [
         f"{_RUNTIMES[name]}: {deployed['integer_ops']} integer and {deployed['float_ops']} float operators"
-        f"{f' ({floats})' if floats else ''}; {deployed['latency_ms']:.2f} ms against {deployed['float_latency_ms']:.2f} ms "
-        f"in float, at batch {deployed['batch_size']} on one thread."
+        f"{f' ({floats})' if floats else ''}; {deployed['latency_ms']:.2f} ms against "
+        f"{deployed['float_latency_ms']:.2f} ms in float, at batch {deployed['batch_size']} on one thread."
     ]
     if deployed.get("exact_path") and deployed["integer_ops"]:
-        remarks.append("This CPU's fast int8 kernels saturate (no VNNI), so the slower exact ones were used.")
+        remarks.append(
+            "This CPU has no VNNI, so its fast kernels would saturate on 8-bit weights, and slower exact ones ran. "
+            "They are not needed with quant.weight.num_bits=7."
+        )
     return [*remarks, f"Warning: {deployed['warning']}"] if deployed.get("warning") else remarks
 
 

@@ -26,7 +26,7 @@ def _lr_factor(schedule: str, warmup: float, steps: float, step: int) -> float:
 
 
 class QATModule(pl.LightningModule):
-    """Trains `model` on `task`. Quantize and prune the model first: Lightning builds the optimizer before callbacks run.
+    """Trains `model` on `task`. Quantize and prune it first: Lightning builds the optimizer before callbacks run.
 
     `warmup` is a share of all steps. Learned ranges get `amax_lr` and no weight decay. Metrics are logged as
     `{prefix}train_loss`, `{prefix}val_loss` and `{prefix}val_{task.metric}`.

@@ -27,6 +27,13 @@ def plan_of(model: nn.Module) -> Plan | None:
     return model.__dict__.get("_quant_plan")
 
 
+def in_forward_order(model: nn.Module) -> list[TensorQuantizer]:
+    """Each enabled quantizer once, the activations in the order in which the example reached them."""
+    plan, found = plan_of(model), slots(model)
+    ordered = [found[planned.slots[0]] for planned in plan.quantizers] if plan else dict.fromkeys(found.values())
+    return [quantizer for quantizer in ordered if quantizer.enabled]
+
+
 def quantize(model: nn.Module, config: QuantConfig | str, example_inputs: Any) -> Any:
     """Adds quantizers to `model` in place and returns it. Call `calibrate` next.
 

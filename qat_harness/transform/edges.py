@@ -1,5 +1,6 @@
 """Gathers the demands for quantized activations, and finds which of them one quantizer can serve."""
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
@@ -47,7 +48,10 @@ class Edges:
         groups = defaultdict(list)
         for slot in self.demands:
             groups[find(slot)].append(slot)
-        return list(groups.values())
+        return sorted(groups.values(), key=lambda slots: min(map(self._order, slots)))
+
+    def _order(self, slot: str) -> float:
+        return min((value.order for value in self.demands[slot].values), default=math.inf)
 
     def quantizers(self) -> list[QuantizerPlan]:
         plans = []

@@ -16,6 +16,7 @@ class Value:
     variable: bool = False  # depends on the model's input
     never_negative: bool = False
     depth: int = 0  # layers between it and the input
+    order: int = 0  # calls made before it was
     parameters: frozenset[int] = frozenset()  # for a constant, the ids of the Parameters that it was made from
     producer: "Node | None" = None
     consumers: "list[Node]" = field(default_factory=list)

@@ -155,7 +155,7 @@ class _Recorder(TorchFunctionMode):
             value.consumers.append(node)
         for tensor in made:
             value = Value(tuple(tensor.shape), tensor.is_floating_point(), variable, never_negative, depth, parameters)
-            value.producer = node
+            value.producer, value.order = node, len(self.graph.nodes)
             node.outputs.append(value)
             self.values[tensor] = value, _version(tensor)
 

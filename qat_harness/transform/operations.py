@@ -33,11 +33,11 @@ _OPS = {
         pixel_unshuffle channel_shuffle interpolate dropout dropout1d dropout2d dropout3d alpha_dropout amax """
     + " ".join(f"{kind}max_pool{rank}" for kind in ("", "adaptive_") for rank in _RANKS),
     Family.RELU: "relu relu6",
-    Family.POINTWISE: """sub neg div elu selu celu silu gelu mish leaky_relu prelu hardsigmoid hardswish hardtanh sigmoid
-        tanh clamp clamp_min clamp_max abs""",
-    Family.ISLAND: """pow square sqrt rsqrt sin cos exp log reciprocal atan atan2 softmax log_softmax softplus layer_norm
-        rms_norm group_norm instance_norm batch_norm normalize sum var std scaled_dot_product_attention masked_fill
-        where einsum""",
+    Family.POINTWISE: """sub neg div elu selu celu silu gelu mish leaky_relu prelu hardsigmoid hardswish hardtanh
+        sigmoid tanh clamp clamp_min clamp_max abs""",
+    Family.ISLAND: """pow square sqrt rsqrt sin cos exp log reciprocal atan atan2 softmax log_softmax softplus
+        layer_norm rms_norm group_norm instance_norm batch_norm normalize sum var std scaled_dot_product_attention
+        masked_fill where einsum""",
 }
 FAMILIES = {op: family for family, ops in _OPS.items() for op in ops.split()}
 

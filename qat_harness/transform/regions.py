@@ -75,7 +75,9 @@ class Regions:
         return None
 
     def _drop(self, node: Node, reason: str) -> None:
-        if node.site in self.integer and not any(map(self.from_conv, node.inputs)):
+        # A convolution's result is quantized anyway, so an elementwise operation on it may as well be integer.
+        at_hand = node.family is not Family.MATMUL and any(map(self.from_conv, node.inputs))
+        if node.site in self.integer and not at_hand:
             self.integer.remove(node.site)
             self.reasons[node.site] = reason
 

@@ -6,21 +6,25 @@ import traceback
 from pathlib import Path
 
 import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
 from omegaconf import DictConfig
 from rich.console import Console
 
 from qat_harness.errors import HarnessError
 from qat_harness.files import shipped
 from qat_harness.pipeline.composition import folder_name, register, resolved
-from qat_harness.pipeline.config import RunConfig, identity
-from qat_harness.pipeline.job import error_text, run_job
+from qat_harness.pipeline.config import RunConfig
+from qat_harness.pipeline.job import run_job
+from qat_harness.pipeline.sweep import SweepWatch, run_point
 from qat_harness.report.run_table import print_run
+from qat_harness.results import identity
 
 _DEFAULT_NAME = "QAT_HARNESS_RUN_NAME"  # read by `output_dir` in conf/config.yaml, in launchers' workers too
 
 
-def _single(config: DictConfig) -> None:
-    console, plain = Console(highlight=False), resolved(config)
+def _single(config: DictConfig, console: Console) -> None:
+    plain = resolved(config)
     folder = Path(str(plain["output_dir"])).expanduser()
     if folder == Path("outputs", os.environ[_DEFAULT_NAME]) or plain["output_dir"] is None:
         # Not chosen by the user, so an edited config file gets a folder of its own.
@@ -32,17 +36,26 @@ def _single(config: DictConfig) -> None:
 def _job(config: DictConfig) -> float | None:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # as under `python train.py`, a `_target_` may be a module in this folder
+    console, launch = Console(highlight=False), HydraConfig.get()
     try:
-        _single(config)
+        if launch.mode is RunMode.MULTIRUN:
+            return run_point(resolved(config), Path(launch.sweep.dir), list(launch.overrides.task), console)
+        _single(config, console)
     except (HarnessError, OSError) as error:
-        sys.exit(f"Error: {error_text(error)}")
+        sys.exit(f"Error: {error}")
     except Exception:
         traceback.print_exc()  # a fault in our code or the model's, for which Hydra's shortened trace is too little
         sys.exit(1)
     return None
 
 
-def train() -> None:
+def main() -> None:
     register()
     os.environ[_DEFAULT_NAME] = folder_name(each for each in sys.argv[1:] if "=" in each and not each.startswith("-"))
     hydra.main(str(shipped("conf")), "config", version_base="1.3")(_job)()
+    if (sweep := SweepWatch.take()) is not None:
+        from qat_harness.cli.report import report
+
+        report([sweep.folder], sweep.folder)
+        if failed := sweep.failures():
+            sys.exit(f"{failed} point(s) failed. The same command runs only those again.")

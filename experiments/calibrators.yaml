@@ -1,0 +1,12 @@
+# Each activation calibrator, with no training after calibration.
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      seed: 0,1,2
+      quant.num_bits: 8,6,4
+      quant.activation.calibrator: max,percentile,mse,entropy
+
+export: []
+qat:
+  epochs: 0

@@ -1,0 +1,16 @@
+# An Optuna search for the 4-bit QAT recipe with the best validation accuracy.
+defaults:
+  - override /hydra/sweeper: search
+
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    n_trials: 16
+    params:
+      qat.lr: tag(log, interval(1e-5, 1e-2))
+      qat.schedule: choice(cosine, constant)
+      quant.activation.calibrator: choice(max, percentile, mse)
+
+export: []
+quant:
+  num_bits: 4

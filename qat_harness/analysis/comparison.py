@@ -1,0 +1,93 @@
+"""Settings compared over seeds. Runs of one seed share their float model, so differences are taken seed by seed."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import stdtrit
+
+from qat_harness.analysis.table import setting_columns
+
+_MEANS = {
+    "test": "test",
+    "ptq": "stages.ptq.test",
+    "qat": "stages.qat.test",
+    "control": "stages.control.test",
+    "packed_bytes": "size.packed_bytes",
+    "latency_ms": "deployed.onnx.latency_ms",
+}
+
+
+def shown(value: Any) -> str:
+    """A config value as it is typed."""
+    if pd.isna(value):
+        return "null"
+    return (
+        str(value).lower()
+        if isinstance(value, bool | np.bool_)
+        else f"{value:g}"
+        if isinstance(value, float)
+        else str(value)
+    )
+
+
+def varying(results: pd.DataFrame) -> list[str]:
+    """The config keys, other than the seed, that differ between the runs."""
+    keys = [key for key in setting_columns(results) if key != "seed" and results[key].nunique(dropna=False) > 1]
+    for key in {"quant.weight.num_bits", "quant.activation.num_bits"}.intersection(keys):
+        given = results[results[key].notna()]
+        if "quant.num_bits" in keys and given[key].map(shown).equals(given["quant.num_bits"].map(shown)):
+            keys.remove(key)
+    return keys
+
+
+def labels(results: pd.DataFrame, keys: list[str]) -> list[str]:
+    rows = zip(*(results[key].astype(object) for key in keys), strict=True) if keys else [()] * len(results)
+    return [" ".join(f"{key}={shown(value)}" for key, value in zip(keys, row, strict=True)) or "all" for row in rows]
+
+
+def _interval(samples: Any) -> tuple[Any, Any]:
+    """The mean along the last axis, NaN left out, and half the width of its 95% t interval (NaN from one sample)."""
+    count = np.isfinite(samples).sum(-1)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        mean = np.nansum(samples, -1) / count
+        variance = np.nansum((samples - mean[..., None]) ** 2, -1) / (count - 1)
+        return mean, stdtrit(count - 1, 0.975) * np.sqrt(variance / count)
+
+
+def _ties(scores: Any, metrics: Any) -> list[list[int]]:
+    """For each setting, the others for which the interval of the paired difference includes zero, or is unknown."""
+    found = []
+    for at, own in enumerate(scores):
+        mean, half = _interval(scores - own)
+        tied = ~(np.abs(mean) > half + 1e-12) & (metrics == metrics[at])
+        found.append([int(other) + 1 for other in np.flatnonzero(tied) if other != at])
+    return found
+
+
+def summarize(results: pd.DataFrame) -> pd.DataFrame:
+    """One row for each setting of `load_results`' successful runs, best first and numbered from 1.
+
+    It has the keys that vary, means over `seeds`, and the paired 95% interval (`change_low`, `change_high`) of the
+    `change` against the control. `tied_with` lists the rows that this one cannot be told apart from.
+    """
+    runs = results[results["status"] == "ok"]
+    if runs.empty:
+        return pd.DataFrame(columns=["setting", "metric", "seeds", *_MEANS, "change", "tied_with"])
+    keys = varying(runs)
+    runs = runs.reindex(columns=list(dict.fromkeys([*runs.columns, "seed", *_MEANS.values()])))
+    runs = runs.astype(dict.fromkeys(_MEANS.values(), float)).assign(setting=labels(runs, keys))
+    runs = runs.drop_duplicates(["setting", "seed"])  # the same run in two folders is no second sample
+    groups = runs.groupby("setting", sort=False)
+    table = runs.drop_duplicates("setting").set_index("setting")[[*keys, "metric", "higher_is_better"]]
+    table = table.assign(seeds=groups.size(), **{name: groups[column].mean() for name, column in _MEANS.items()})
+    rank = table["test"] * np.where(table["higher_is_better"].astype(bool), -1, 1)
+    table = table.assign(rank=rank).sort_values(["metric", "rank"], kind="stable").drop(columns="rank")
+
+    def by_seed(column: str) -> Any:
+        return runs.pivot(index="setting", columns="seed", values=column).loc[table.index].to_numpy(float)
+
+    mean, half = _interval(by_seed("change"))
+    table = table.assign(change=mean, change_low=mean - half, change_high=mean + half)
+    table["tied_with"] = _ties(by_seed("test"), table["metric"].to_numpy())
+    return table.reset_index().set_axis(range(1, len(table) + 1))

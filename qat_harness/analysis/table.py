@@ -1,0 +1,66 @@
+"""A folder of runs as one tidy table."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from qat_harness.errors import CheckpointError, DataError
+from qat_harness.files import PathLike, replacing
+from qat_harness.results import FILE, final_stage, flatten, is_incidental, read_result
+
+_OWN_COLUMNS = ("folder", "status", "error", "metric", "higher_is_better", "val", "test", "change")
+_OWN_PREFIXES = ("stages.", "deployed.", "size.", "environment.")
+
+
+def _row(path: Path) -> dict[str, Any]:
+    row: dict[str, Any] = dict.fromkeys(_OWN_COLUMNS) | {"folder": str(path.parent)}
+    try:
+        result = read_result(path)
+    except CheckpointError as error:
+        return row | {"status": "failed", "error": str(error)}
+    row |= {key: result[key] for key in ("status", "error", "metric") if key in result}
+    if result["status"] == "ok":
+        final, control = result["stages"][final_stage(result)], result["stages"].get("control", {}).get("test")
+        row |= {"higher_is_better": result.get("higher_is_better", True), "val": final["val"], "test": final["test"]}
+        row["change"] = None if None in (final["test"], control) else final["test"] - control
+    settings = flatten(result.get("config", {}))
+    row |= {key: json.dumps(value) if isinstance(value, list) else value for key, value in settings.items()}
+    measured = flatten({key: result.get(key, {}) for key in ("stages", "deployed", "size", "environment")})
+    return row | {key: value for key, value in measured.items() if not isinstance(value, list)}
+
+
+def load_results(folder: PathLike, *more_folders: PathLike) -> pd.DataFrame:
+    """One row for each run under the folders, failed ones included.
+
+    `val` and `test` are the final model's scores, and `change` is `test` less the control's. Config keys are columns
+    (`quant.num_bits`), as are the entries of `result.json` (`stages.ptq.test`, `deployed.onnx.latency_ms`).
+    """
+    paths: dict[Path, Path] = {}
+    for each in map(Path, (folder, *more_folders)):
+        if not (found := sorted(each.rglob(FILE))):
+            raise DataError(f"There is no {FILE} under {each}." if each.is_dir() else f"There is no folder {each}.")
+        paths |= {path.resolve(): path for path in found}
+    table = pd.DataFrame([_row(path) for path in paths.values()], dtype=object).infer_objects()
+    for column in setting_columns(table):
+        if set(map(type, table[column].dropna())) == {float} and table[column].isna().any():
+            table[column] = table[column].convert_dtypes()  # an axis of 0 beside a null one is still a whole number
+    return table.astype({"val": float, "test": float, "change": float})
+
+
+def setting_columns(results: pd.DataFrame) -> list[str]:
+    """The config keys that affect results."""
+    keys = [name for name in results.columns if name not in _OWN_COLUMNS and not name.startswith(_OWN_PREFIXES)]
+    return [key for key in keys if not is_incidental(key)]
+
+
+def write_csv(results: pd.DataFrame, path: Path) -> None:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+
+    def inert(value: Any) -> Any:
+        return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+
+    text = {name: column.map(inert) for name, column in results.items() if not pd.api.types.is_numeric_dtype(column)}
+    with replacing(path) as scratch:
+        results.assign(**text).rename(columns=inert).to_csv(scratch, index=False)

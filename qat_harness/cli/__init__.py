@@ -1,0 +1,1 @@
+"""The commands: `qat-train`, `qat-report` and `qat-cache`."""

@@ -1,0 +1,64 @@
+"""`report.html`: one file with no scripts and no links to anything else."""
+
+import base64
+import io
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import pandas as pd
+from matplotlib.figure import Figure
+
+from qat_harness.analysis.comparison import labels, summarize, varying
+from qat_harness.files import write_text
+from qat_harness.report.plots import amax_figure, histograms_figure
+from qat_harness.report.sweep_plots import bits_figure, pareto_figure
+from qat_harness.report.sweep_table import caption, cells, failures
+from qat_harness.results import FILE, read_result
+
+_MOST_DETAILS = 3
+
+
+def _image(figure: Figure | None) -> str | None:
+    if figure is None:
+        return None
+    figure.savefig(png := io.BytesIO(), format="png", dpi=100)
+    return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+
+
+def _details(runs: pd.DataFrame, summary: pd.DataFrame) -> list[dict[str, Any]]:
+    """Ranges and histograms of the best, a middling and the worst quantized setting."""
+    folders = dict(zip(labels(runs, varying(runs))[::-1], runs["folder"][::-1], strict=True))
+    quantized = summary[summary["ptq"].notna()]
+    picks = {round(at * (len(quantized) - 1) / (_MOST_DETAILS - 1)) for at in range(_MOST_DETAILS)}
+    details = []
+    for number, row in quantized.iloc[sorted(picks) if len(quantized) else []].iterrows():
+        result = read_result(Path(folders[row["setting"]], FILE))
+        amax, histograms = result.get("amax"), result.get("histograms")
+        if amax:
+            figures = {
+                "amax": _image(amax_figure(amax)),
+                "histograms": histograms and _image(histograms_figure(histograms)),
+            }
+            details.append({"title": f"#{number}: {row['setting']}"} | figures)
+    return details
+
+
+def _section(metric: str, runs: pd.DataFrame) -> dict[str, Any]:
+    summary = summarize(runs)
+    columns = cells(summary)
+    return {
+        "metric": metric,
+        "caption": caption(summary),
+        "titles": list(columns),
+        "rows": list(zip(*columns.values(), strict=True)),
+        "bits": _image(bits_figure(runs)),
+        "pareto": _image(pareto_figure(runs, summary)),
+        "details": _details(runs, summary),
+    }
+
+
+def write_report(results: pd.DataFrame, path: Path, title: str) -> None:
+    template = jinja2.Template(Path(__file__).with_name("report.html.jinja").read_text("utf-8"), autoescape=True)
+    sections = [_section(str(metric), runs) for metric, runs in results[results["status"] == "ok"].groupby("metric")]
+    write_text(path, template.render(title=title, runs=len(results), sections=sections, failures=failures(results)))

@@ -1,0 +1,90 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+from qat_harness.numerics.calibrators import range_from_statistics, range_from_values
+from qat_harness.numerics.statistics import BINS, Statistics
+from qat_harness.spec import QuantSpec
+from tests.helpers import numpy_fake_quant
+
+SAMPLES = {
+    "normal": lambda: torch.randn(50_000),
+    "rectified": lambda: torch.randn(50_000).relu(),
+    "heavy": lambda: torch.randn(50_000) ** 3,
+}
+
+
+def both_amax(x, **spec):
+    spec = QuantSpec(**spec)
+    return float(range_from_statistics(Statistics.of(x[None]), spec)[1]), float(range_from_values(x[None], spec)[1])
+
+
+@pytest.mark.parametrize(("sample", "bits"), list(itertools.product(SAMPLES, [2, 4, 8, 12])))
+def test_mse_is_as_good_as_brute_force_on_the_raw_values(sample, bits):
+    x, qmax = SAMPLES[sample](), 2 ** (bits - 1) - 1
+
+    def squared_error(amax):
+        return np.square(numpy_fake_quant(x.numpy(), amax / qmax, -qmax, qmax) - x.numpy()).sum()
+
+    best = min(map(squared_error, np.linspace(0.01, 1, 400) * float(x.abs().max())))
+    for amax in both_amax(x, calibrator="mse", num_bits=bits, narrow_range=True):
+        assert squared_error(amax) <= 1.02 * best
+
+
+@pytest.mark.parametrize(("sample", "percentile"), list(itertools.product(SAMPLES, [90, 99.9, 100])))
+def test_percentile_is_within_a_bin_of_numpy(sample, percentile):
+    x = SAMPLES[sample]()
+    expected = np.percentile(x.abs().numpy(), percentile, method="inverted_cdf")
+    for amax in both_amax(x, calibrator="percentile", percentile=percentile):
+        assert abs(amax - expected) <= float(Statistics.of(x[None]).bin_width)
+
+
+@pytest.mark.parametrize(("sample", "bits"), list(itertools.product(["normal", "rectified"], [4, 8])))
+def test_entropy_minimises_the_divergence_found_by_a_loop(sample, bits):
+    x, levels = SAMPLES[sample](), 2 ** (bits - 1)
+    width = float(Statistics.of(x[None]).bin_width)
+    counts = np.histogram(x[x != 0].abs().numpy(), BINS, (0, BINS * width))[0].astype(float)
+
+    def divergence(kept):
+        p, code = counts[:kept].copy(), np.arange(kept) * levels // kept
+        p[-1] += counts[kept:].sum()
+        q = (np.bincount(code, counts[:kept]) / np.maximum(np.bincount(code, p > 0), 1))[code][p > 0]
+        p = p[p > 0] / p.sum()
+        return np.sum(p * np.log(p / (q / q.sum()))) if q.all() else np.inf
+
+    expected = min(min(range(128, BINS + 1), key=divergence) * width, float(x.abs().max()))
+    assert both_amax(x, calibrator="entropy", num_bits=bits) == pytest.approx((expected, expected))
+
+
+def test_entropy_is_not_misled_by_a_constant_background():
+    x = torch.cat([torch.full((50_000,), -0.8), torch.rand(50_000) * 2.8 - 0.8])
+    assert both_amax(x, calibrator="entropy")[0] > 1.9
+
+
+@pytest.mark.parametrize("calibrator", ["max", "percentile", "mse", "entropy"])
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_channels_are_calibrated_as_if_alone(calibrator, symmetric):
+    rows = torch.randn(18, 3000) * torch.logspace(-6, 6, 18)[:, None]
+    rows[3] = 0
+    spec = QuantSpec(calibrator=calibrator, num_bits=4, symmetric=symmetric)
+    together = range_from_statistics(Statistics.of(rows), spec)[1]
+    alone = torch.cat([range_from_statistics(Statistics.of(row[None]), spec)[1] for row in rows])
+    assert torch.equal(together, alone) and together[3] == 0 and together.count_nonzero() == 17
+
+
+def test_counts_are_exact_and_bounded_in_any_order():
+    batches = [torch.zeros(1, 9), torch.randn(1, 500) * 1e-9, torch.randn(1, 500), torch.randn(1, 500) * 1e6]
+    whole = Statistics.of(torch.cat(batches, 1))
+    assert whole.counts.shape == (1, 2, BINS) and whole.counts.sum() == 1500 and whole.zeros == 9
+    for order in itertools.permutations(map(Statistics.of, batches)):
+        merged = sum(order[1:], order[0])
+        assert torch.equal(merged.counts, whole.counts) and merged.amax == whole.amax
+
+
+def test_counts_pass_what_float32_can_count():
+    stats = Statistics.of(torch.ones(1, 3))
+    for _ in range(40):
+        stats += stats
+    assert (stats + Statistics.of(torch.ones(1, 1))).counts.sum() == 3 * 2**40 + 1
