@@ -4,16 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from qat_harness.analysis.describe import describe as describe
     from qat_harness.analysis.comparison import summarize as summarize
+    from qat_harness.analysis.describe import describe as describe
     from qat_harness.analysis.table import load_results as load_results
     from qat_harness.checkpoint import load as load
     from qat_harness.checkpoint import save as save
     from qat_harness.errors import HarnessError as HarnessError
     from qat_harness.export.onnx_export import export_onnx as export_onnx
+    from qat_harness.integer.convert import convert as convert
     from qat_harness.nn.registry import register_layer as register_layer
     from qat_harness.sparsity.masks import keep_masks as keep_masks
     from qat_harness.sparsity.prune import prune as prune
+    from qat_harness.sparsity.prune import restore_pruned as restore_pruned
+    from qat_harness.sparsity.search import find_permutation as find_permutation
     from qat_harness.spec import QuantConfig as QuantConfig
     from qat_harness.transform.apply import quantize as quantize
     from qat_harness.transform.calibrate import calibrate as calibrate
@@ -23,6 +26,9 @@ _HOMES = {
     "HarnessError": "errors",
     "QuantConfig": "spec",
     "calibrate": "transform.calibrate",
+    "convert": "integer.convert",
+    "find_permutation": "sparsity.search",
+    "restore_pruned": "sparsity.prune",
     "describe": "analysis.describe",
     "export_onnx": "export.onnx_export",
     "keep_masks": "sparsity.masks",

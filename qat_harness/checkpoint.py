@@ -1,5 +1,6 @@
 """The model file: a Plan, mask records and tensors. It holds no code, and loads with `weights_only=True`."""
 
+import json
 import zipfile
 from typing import Any
 
@@ -8,9 +9,12 @@ from torch import Tensor, nn
 
 from qat_harness.errors import CheckpointError, ConfigError
 from qat_harness.files import PathLike, replacing
+from qat_harness.integer.convert import Packed, install, packed_weights
+from qat_harness.integer.weight import TENSORS, PackedWeight, Packing
 from qat_harness.models.recipe import Recipe, rebuild, recipe_of
+from qat_harness.nn.names import lineage
 from qat_harness.nn.slots import slots
-from qat_harness.plan import MaskPlan, Plan
+from qat_harness.plan import SITE_HOLDER, MaskPlan, Plan, join
 from qat_harness.sparsity.masks import MASK, PRUNED, mask_plans, record
 from qat_harness.transform.apply import apply_plan, misfit, plan_of
 
@@ -27,20 +31,37 @@ def snapshot(model: nn.Module) -> Snapshot:
             copies[id(value)] = value.detach().to("cpu", copy=True)
         state[key] = copies.get(id(value), value)
     plan, recipe = plan_of(model), recipe_of(model)
-    return {
+    paths = {module: name for name, module in model.named_modules()}
+    packed = {
+        layer: {name: {"path": paths[each], "packing": each.packing.plain()} for name, each in weights.items()}
+        for layer, weights in packed_weights(model).items()
+    }
+    described = {
         "format": FORMAT,
         "version": VERSION,
         "recipe": recipe and recipe.plain(),
         "plan": plan and plan.plain(),
         "masks": [each.plain() for each in mask_plans(model)],
-        "state": state,
+        "packed": packed,
     }
+    # Through JSON, equal descriptions also pickle to equal bytes.
+    return json.loads(json.dumps(described)) | {"state": state}
 
 
-def _state_misfit(model: nn.Module, state: dict[str, Any], plan: Plan | None) -> str | None:
-    added = {slot for quantizer in plan.quantizers for slot in quantizer.slots} if plan else set()
-    stored = {k: v for k, v in state.items() if k.rpartition(".")[0] not in added and not k.endswith((MASK, PRUNED))}
-    own = {key: value for key, value in model.state_dict().items() if not key.endswith((MASK, PRUNED))}
+def _state_misfit(model: nn.Module, file: Snapshot, plan: Plan | None) -> str | None:
+    """Compares the float model's own tensors, the packed layers' apart."""
+    skipped = {slot for quantizer in plan.quantizers for slot in quantizer.slots} if plan else set()
+    first_name = {module: name for name, module in model.named_modules()}
+    aliases = {name: first_name[module] for name, module in model.named_modules(remove_duplicate=False)}
+
+    def compared(key: str) -> bool:
+        parents = lineage(key)[:-1]
+        within = [join(aliases.get(name, name), key[len(name) :].lstrip(".").partition(".")[0]) for name in parents]
+        inside_added = skipped.intersection(within) or SITE_HOLDER in key.split(".")
+        packed = any(aliases.get(name) in file["packed"] for name in parents)
+        return not (inside_added or packed or key.endswith((MASK, PRUNED)))
+
+    stored, own = ({k: v for k, v in state.items() if compared(k)} for state in (file["state"], model.state_dict()))
     for key in {**stored, **own}:
         if key not in own or key not in stored:
             return f"only the {'file' if key in stored else 'model'} has {key!r}"
@@ -49,23 +70,40 @@ def _state_misfit(model: nn.Module, state: dict[str, Any], plan: Plan | None) ->
     return None
 
 
+def _unpacked(stored: Snapshot) -> Packed:
+    found: dict[str, PackedWeight] = {}
+    for each in (each for weights in stored["packed"].values() for each in weights.values()):
+        keys = {name: join(each["path"], name) for name in TENSORS}
+        tensors = {name: stored["state"][key] for name, key in keys.items() if key in stored["state"]}
+        found[each["path"]] = PackedWeight(Packing.parse(each["packing"]), tensors)
+    return {
+        layer: {name: found[each["path"]] for name, each in weights.items()}
+        for layer, weights in stored["packed"].items()
+    }
+
+
 def restore(stored: Snapshot, model: nn.Module, source: str = "The snapshot") -> nn.Module:
     """Replays a snapshot on a float model, which is left untouched if the two do not fit."""
     if plan_of(model) is not None or slots(model):
         raise CheckpointError(f"{source} must be loaded into a fresh float model, but this one is already quantized.")
     plan = None if stored["plan"] is None else Plan.parse(stored["plan"])
-    if problem := _state_misfit(model, stored["state"], plan) or (plan and misfit(model, plan)):
+    if problem := _state_misfit(model, stored, plan) or (plan and misfit(model, plan)):
         raise CheckpointError(f"{source} was saved from another model: {problem}.")
     for each in map(MaskPlan.parse, stored["masks"]):
         record(model.get_submodule(each.layer), each)
     if plan is not None:
         apply_plan(model, plan)
+    if stored["packed"]:
+        model = install(model, _unpacked(stored))
     for key, tensor in model.state_dict(keep_vars=True).items():
         saved = stored["state"].get(key)
         # The memory format picks the kernels, and with them the last bits of the result.
         if isinstance(saved, Tensor) and saved.shape == tensor.shape and saved.stride() != tensor.stride():
             tensor.data = torch.empty_like(saved, dtype=tensor.dtype, device=tensor.device)
-    model.load_state_dict(stored["state"])
+    try:
+        model.load_state_dict(stored["state"])
+    except RuntimeError as error:
+        raise CheckpointError(f"{source} was saved from another model: {error}") from None
     return model
 
 

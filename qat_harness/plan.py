@@ -37,6 +37,9 @@ class LayerPlan(Settings):
     method: Literal["subclass", "intercept", "wrap"]
     batch_norm: str | None = None  # folds into this layer on export
     integer_bias: bool = False  # the target's kernel adds the bias in int32
+    derived_weight: bool = False  # its forward reworks the weight before the quantizer sees it
+    weight_is_read: bool = False  # other code uses its weight too, so conversion must leave that in place
+    feeds: str | None = None  # the slot that alone takes its result, after at most a ReLU
 
 
 class Site(Settings):
@@ -78,6 +81,7 @@ class MaskPlan(Settings):
     pattern: str
     skipped: str | None = None  # the reason
     restorable: bool = False
+    permutation: str = ""  # what became of its input channels, if permuting was asked for
 
 
 def join(*names: str) -> str:

@@ -6,12 +6,13 @@ from typing import Any
 import pandas as pd
 from torch import nn
 
+from qat_harness.integer.convert import kernels
 from qat_harness.nn.slots import slots
 from qat_harness.plan import display_name, join
 from qat_harness.sparsity.masks import MASK, mask_plans
 from qat_harness.transform.apply import plan_of
 
-_COLUMNS = "name kind status op num_bits axis unsigned calibrator amax shared_with pattern sparsity reason"
+_COLUMNS = "name kind status op num_bits axis unsigned calibrator amax shared_with pattern sparsity kernel reason"
 
 
 def _quantizer_rows(model: nn.Module) -> Iterator[dict[str, Any]]:
@@ -41,18 +42,28 @@ def _mask_rows(model: nn.Module) -> Iterator[dict[str, Any]]:
             yield row | {"status": "skipped", "reason": plan.skipped}
         else:
             mask = getattr(model.get_submodule(plan.layer), plan.weight + MASK)
-            yield row | {"status": "pruned", "sparsity": 1 - int(mask.sum()) / mask.numel(), "reason": ""}
+            yield row | {"status": "pruned", "sparsity": 1 - int(mask.sum()) / mask.numel(), "reason": plan.permutation}
+
+
+def _kernel_rows(model: nn.Module) -> Iterator[dict[str, Any]]:
+    for name, packed, kernel in kernels(model):
+        spec, form = packed.packing.spec, packed.packing.form
+        stored = {"num_bits": spec.num_bits, "axis": spec.axis, "pattern": None if form == "dense" else form}
+        yield {"name": name, "kind": "weight", "status": "packed", "kernel": kernel, "reason": ""} | stored
 
 
 def describe(model: nn.Module) -> pd.DataFrame:
     """One row for each use of a quantizer, each mask, each operation, and each layer left float or dense.
 
     `amax` is the largest over a quantizer's channels. `reason` says why something is float, fused or skipped.
+    For a converted model, `kernel` names what each weight runs on.
     """
     plan = plan_of(model)
     notes = [
         {"name": note.name, "kind": note.kind, "status": note.treatment, "op": note.op, "reason": note.reason}
         for note in (plan.notes if plan else ())
     ]
-    table = pd.DataFrame([*_quantizer_rows(model), *_mask_rows(model), *notes], columns=_COLUMNS.split())
+    table = pd.DataFrame(
+        [*_kernel_rows(model), *_quantizer_rows(model), *_mask_rows(model), *notes], columns=_COLUMNS.split()
+    )
     return table.astype({"num_bits": "Int64", "axis": "Int64", "unsigned": "boolean", "amax": float, "sparsity": float})

@@ -6,11 +6,11 @@ import numpy as np
 from torch import nn
 
 from qat_harness.nn.quantizer import TensorQuantizer
-from qat_harness.transform.apply import in_forward_order
 from qat_harness.numerics.calibrators import range_from_statistics
 from qat_harness.numerics.statistics import BINS, Statistics
 from qat_harness.spec import Calibrator
 from qat_harness.training.histograms import Histogram, rebinned
+from qat_harness.transform.apply import in_forward_order
 from qat_harness.transform.calibrate import statistics_by_quantizer
 
 _STORED_HISTOGRAMS, _STORED_BINS = 16, 64

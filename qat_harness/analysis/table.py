@@ -46,7 +46,7 @@ def load_results(folder: PathLike, *more_folders: PathLike) -> pd.DataFrame:
     for column in setting_columns(table):
         if set(map(type, table[column].dropna())) == {float} and table[column].isna().any():
             table[column] = table[column].convert_dtypes()  # an axis of 0 beside a null one is still a whole number
-    return table.astype({"val": float, "test": float, "change": float})
+    return table.astype({"val": float, "test": float, "change": float}).copy()  # in one block again
 
 
 def setting_columns(results: pd.DataFrame) -> list[str]:

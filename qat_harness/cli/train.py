@@ -1,5 +1,6 @@
 """`qat-train`: the Hydra application."""
 
+import json
 import os
 import sys
 import traceback
@@ -21,6 +22,7 @@ from qat_harness.report.run_table import print_run
 from qat_harness.results import identity
 
 _DEFAULT_NAME = "QAT_HARNESS_RUN_NAME"  # read by `output_dir` in conf/config.yaml, in launchers' workers too
+_ARGUMENTS = "QAT_HARNESS_ARGUMENTS"  # lets a worker tell its own overrides from those of the whole sweep
 
 
 def _single(config: DictConfig, console: Console) -> None:
@@ -39,7 +41,8 @@ def _job(config: DictConfig) -> float | None:
     console, launch = Console(highlight=False), HydraConfig.get()
     try:
         if launch.mode is RunMode.MULTIRUN:
-            return run_point(resolved(config), Path(launch.sweep.dir), list(launch.overrides.task), console)
+            swept = [each for each in launch.overrides.task if each not in json.loads(os.environ[_ARGUMENTS])]
+            return run_point(resolved(config), Path(launch.sweep.dir), swept, console)
         _single(config, console)
     except (HarnessError, OSError) as error:
         sys.exit(f"Error: {error}")
@@ -51,6 +54,7 @@ def _job(config: DictConfig) -> float | None:
 
 def main() -> None:
     register()
+    os.environ[_ARGUMENTS] = json.dumps(sys.argv[1:])
     os.environ[_DEFAULT_NAME] = folder_name(each for each in sys.argv[1:] if "=" in each and not each.startswith("-"))
     hydra.main(str(shipped("conf")), "config", version_base="1.3")(_job)()
     if (sweep := SweepWatch.take()) is not None:

@@ -14,6 +14,7 @@ from qat_harness.export.onnx_trace import deployable_copy, trace
 from qat_harness.export.parity import disagreement
 from qat_harness.export.signature import Signature
 from qat_harness.files import PathLike, replacing
+from qat_harness.integer.convert import packed_weights
 from qat_harness.nn.calling import named_tensors, tensors_in
 from qat_harness.nn.slots import quantizers
 from qat_harness.transform.apply import plan_of
@@ -53,6 +54,8 @@ class _Eager:
 
 
 def serialize(model: nn.Module, example_inputs: Any) -> bytes:
+    if packed_weights(model):
+        raise ExportError("This model is converted. Export the one that qh.convert was given.")
     eager, plan = _Eager(model, example_inputs), plan_of(model)
     names = eager.output_names()
     example = eager.traceable_example()

@@ -17,7 +17,8 @@ from qat_harness.errors import ExportError
 from qat_harness.export.branches import Branches
 from qat_harness.export.signature import Signature
 from qat_harness.nn.calling import tensors_in
-from qat_harness.nn.folding import FrozenWeight, skip_batch_norm
+from qat_harness.nn.folding import FrozenWeight
+from qat_harness.nn.frames import FoldedForward
 from qat_harness.nn.quantizer import TensorQuantizer
 from qat_harness.nn.simulation import Simulation, runners
 from qat_harness.nn.slots import slots
@@ -163,7 +164,7 @@ def _lower(flat: _Flat, tensors: list[Tensor]) -> tuple[list[TensorQuantizer], l
             runner.index[name], runner.has_bias = len(weights), frozen.bias is not None
             weights.append(Weight(join(layer_name, name), runner.quantizer(name), frozen))
         if runner.batch_norm is not None:
-            skip_batch_norm(runner.batch_norm)
+            FoldedForward(runner.batch_norm)
     found = slots(flat.model)
     index = {quantizer: number for number, quantizer in enumerate(dict.fromkeys(found.values()))}
     for slot, quantizer in found.items():

@@ -3,9 +3,8 @@
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from qat_harness.nn.frames import FramedForward, Function
 from qat_harness.numerics.integer import Grid
 from qat_harness.spec import QuantSpec
 
@@ -52,12 +51,3 @@ def simulated_gain(norm: Any, spec: QuantSpec) -> Tensor | None:
 def fitting_scale(bias: Tensor, input_scale: Tensor, weight_scale: Tensor) -> Tensor:
     """Each output channel's weight scale, raised where the bias would overflow int32 in steps that fine."""
     return torch.maximum(weight_scale, bias.abs() / (input_scale * _LARGEST_BIAS_CODE))
-
-
-def _unchanged(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    return args[0]
-
-
-def skip_batch_norm(norm: nn.Module) -> None:
-    """Takes the normalisation out of a folded BatchNorm's forward. A subclass's activation, if any, stays."""
-    FramedForward(norm, {"batch_norm": {0: _unchanged}})

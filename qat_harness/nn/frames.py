@@ -8,6 +8,7 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor, nn
@@ -66,16 +67,23 @@ class _Current(threading.local):
         self.handlers: Handlers = {}
         self.counts: dict[str, int] = {}
         self.intercepting = False
+        self.in_folded_norm = False
 
 
 _current = _Current()
 
 
+def _unchanged(x: Tensor, *_: Any, **__: Any) -> Tensor:
+    return x
+
+
 class _Intercept(TorchFunctionMode):
     def __torch_function__(self, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        handlers = _current.handlers
-        if handlers and (op := op_name(func)) in handlers and is_counted(args, kwargs):
+        handlers, op = _current.handlers, op_name(func)
+        if op == "batch_norm" and _current.in_folded_norm:
+            func = _unchanged
+        if op in handlers and is_counted(args, kwargs):
             index = _current.counts.get(op, 0)
             _current.counts[op] = index + 1
             if index in handlers[op]:
@@ -131,3 +139,15 @@ class FramedForward(WrappedForward):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return in_frame(self.train_handlers if self.module.training else self.handlers, self.original, *args, **kwargs)
+
+
+class FoldedForward(WrappedForward):
+    """For a BatchNorm that has been folded: its normalisation does nothing, but still counts as its caller's site."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        intercepting, _current.intercepting, _current.in_folded_norm = _current.intercepting, True, True
+        try:
+            with nullcontext() if intercepting else _Intercept():
+                return self.original(*args, **kwargs)
+        finally:
+            _current.intercepting, _current.in_folded_norm = intercepting, False

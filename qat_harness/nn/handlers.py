@@ -104,7 +104,8 @@ class QuantizedForward(WrappedForward):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         args, kwargs, weights = in_frame({}, self._quantize, args, kwargs)
-        parameters = self.module._parameters
+        # A converted layer keeps stand-ins for its weights among its buffers.
+        parameters: Any = self.module._buffers if weights.keys() & self.module._buffers else self.module._parameters
         originals = {name: parameters[name] for name in weights}
         parameters.update(weights)
         try:

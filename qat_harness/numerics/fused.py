@@ -1,47 +1,30 @@
-"""The one-pass CPU kernels of `fused.c`, built on first use. Without a C compiler the plain path gives the same codes."""
+"""The one-pass CPU kernels of `fused.c`, where there is a C compiler. The plain path gives the same codes."""
 
 import ctypes
 import functools
 import math
-import os
-import shlex
-import subprocess
-import tempfile
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from qat_harness.numerics.integer import Grid
+from qat_harness.numerics.native import addresses, build, is_plain_cpu
 
 Result = tuple[Tensor, Tensor | None, Tensor | None]
 
 _CHUNK = 8192  # as in fused.c
 _ELEMENTS_PER_THREAD = 2**15
-_FLAGS = "-O3 -march=native -fopenmp -fno-math-errno -fno-trapping-math -ffp-contract=off -shared -fPIC"
 
 
 @functools.cache
 def library() -> ctypes.CDLL | None:
-    """Built anew in each process: that is quick, and right for the CPU even on a file system shared by a cluster."""
-    with tempfile.TemporaryDirectory() as folder:
-        built = os.path.join(folder, "fused.so")
-        command = [*shlex.split(os.environ.get("CC", "cc")), *_FLAGS.split(), Path(__file__).with_suffix(".c")]
-        try:
-            subprocess.run([*command, "-o", built], check=True, capture_output=True)
-            kernels = ctypes.CDLL(built)
-        except (OSError, subprocess.CalledProcessError):
-            return None
-    kernels.forward.argtypes = [ctypes.c_void_p] * 6 + [ctypes.c_int64] * 6
-    kernels.backward.argtypes = [ctypes.c_void_p] * 5 + [ctypes.c_int64] * 3
-    return kernels
+    return build(Path(__file__).with_suffix(".c"), forward=(6, 6), backward=(5, 3))
 
 
 def _is_rows(x: Tensor, scale_shape: torch.Size) -> bool:
     """Whether `x` is dense CPU memory in which each scale covers one run of elements."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(x) not in (Tensor, torch.nn.Parameter):
-        return False
-    if not x.is_cpu or x.dtype != torch.float32 or x.numel() == 0 or torch._C._are_functorch_transforms_active():
+    if not is_plain_cpu(x) or x.dtype != torch.float32:
         return False
     rows = math.prod(scale_shape)
     if rows > 1 and (len(scale_shape) != x.ndim or scale_shape[0] != rows or x.stride(0) * rows != x.numel()):
@@ -62,10 +45,6 @@ def serves_backward(grad: Tensor, inside: Tensor, slope: Tensor | None, scale_sh
     return (slope is None or slope.stride() == grad.stride()) and library() is not None
 
 
-def _addresses(*tensors: Tensor | None) -> list[int | None]:
-    return [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-
-
 def _threads(elements: int) -> int:
     return torch.get_num_threads() if elements > _ELEMENTS_PER_THREAD else 1
 
@@ -77,8 +56,8 @@ def forward(x: Tensor, grid: Grid, relu: bool, masked: bool, sloped: bool) -> Re
     inside = torch.empty_like(x, dtype=torch.bool) if masked else None
     slope = torch.empty_like(x) if sloped else None
     zero_point = None if grid.zero_point is None else grid.zero_point.float().expand_as(grid.scale).contiguous()
-    addresses = _addresses(x, y, inside, slope, grid.scale, zero_point)
-    kernels.forward(*addresses, rows, elements // rows, grid.qmin, grid.qmax, relu, _threads(elements))
+    pointers = addresses(x, y, inside, slope, grid.scale, zero_point)
+    kernels.forward(*pointers, rows, elements // rows, grid.qmin, grid.qmax, relu, _threads(elements))
     return y, inside, slope
 
 
@@ -87,5 +66,5 @@ def backward(grad: Tensor, inside: Tensor, slope: Tensor | None, shape: torch.Si
     assert kernels is not None
     by_x = torch.empty_like(grad)
     sums = None if slope is None else grad.new_empty(rows, math.ceil(elements // rows / _CHUNK))
-    kernels.backward(*_addresses(grad, inside, slope, by_x, sums), rows, elements // rows, _threads(elements))
+    kernels.backward(*addresses(grad, inside, slope, by_x, sums), rows, elements // rows, _threads(elements))
     return by_x, None if sums is None else sums.sum(1).view(shape)

@@ -27,20 +27,23 @@ def code_range(spec: QuantSpec) -> tuple[int, int]:
     return -qmax if spec.narrow_range else -qmax - 1, qmax
 
 
-def grid_for(spec: QuantSpec, amax: Tensor, amin: Tensor | None = None) -> Grid:
-    """The grid that spans ±`amax`, or `amin` to `amax` for a spec with a zero point."""
-    qmin, qmax = code_range(spec)
-    if spec.symmetric or amin is None:
-        return Grid(amax.clamp_min(SMALLEST_RANGE) / qmax, None, qmin, qmax)
-    scale = (amax - amin).clamp_min(SMALLEST_RANGE) / (qmax - qmin)
+def spanning(amax: Tensor, amin: Tensor | None, qmin: int, qmax: int, smallest: float = SMALLEST_RANGE) -> Grid:
+    """The grid that spans ±`amax` or, with a zero point, `amin` to `amax`."""
+    if amin is None:
+        return Grid(amax.clamp_min(smallest) / qmax, None, qmin, qmax)
+    scale = (amax - amin).clamp_min(smallest) / (qmax - qmin)
     return Grid(scale, (qmin - (amin / scale).detach()).round().clamp(qmin, qmax), qmin, qmax)
+
+
+def grid_for(spec: QuantSpec, amax: Tensor, amin: Tensor | None = None) -> Grid:
+    return spanning(amax, None if spec.symmetric else amin, *code_range(spec))
 
 
 def codes(x: Tensor, grid: Grid) -> Tensor:
     """`clamp(round_half_even(x / scale) + zero_point)`, as whole numbers in a new float32 tensor."""
-    steps = torch.div(x.float(), grid.scale).round_()
-    if grid.zero_point is not None:
-        steps.add_(grid.zero_point)
+    steps, zero_point = torch.div(x.float(), grid.scale).round_(), grid.zero_point
+    if zero_point is not None:
+        steps.add_(zero_point)
     return steps.clamp_(grid.qmin, grid.qmax)
 
 

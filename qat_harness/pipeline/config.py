@@ -97,11 +97,20 @@ class SparsityConfig(Training):
     exclude: tuple[Text, ...] = ()
     aligned: bool = True
     fraction: float = Field(0.5, ge=0, lt=1)
+    permute: bool = False
+    permute_effort: float = Field(1.0, gt=0)
+    recompute_every: Positive | None = None  # optimizer steps
+    backend: Literal["builtin", "apex"] = "builtin"
+
+    def pruning(self) -> dict[str, Any]:
+        """The arguments of `prune`."""
+        arguments = self.model_dump(exclude={*Training.model_fields, "recompute_every"})
+        return arguments | {"restorable": self.recompute_every is not None}
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.pattern is not None:
-            Pattern.parse(self.pattern, self.fraction)
+        if self.pattern is not None and Pattern.parse(self.pattern, self.fraction).name != "m4n2_1d" and self.permute:
+            raise ValueError("permute serves only the pattern m4n2_1d")
         return self
 
 
@@ -137,7 +146,7 @@ class RunConfig(Settings):
     seed: int = Field(0, ge=0)
     output_dir: Text = "outputs/run"
     cache_dir: Text | None = "outputs/cache"
-    export: tuple[Literal["onnx"], ...] = ("onnx",)
+    export: tuple[Literal["onnx", "torch"], ...] = ("onnx",)
     model: ModelConfig
     dataset: DatasetConfig
     task: TaskConfig = Field(default_factory=TaskConfig)

@@ -1,24 +1,31 @@
 """The deployed stage: exports the model, runs that file on the test set, and times it beside the float export."""
 
+import io
 import statistics
 import time
+from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from qat_harness.checkpoint import load, save
 from qat_harness.errors import ExportError
 from qat_harness.export.onnx_export import check, serialize
 from qat_harness.export.runtime import Session, int8_kernels_saturate, kernels
 from qat_harness.export.signature import Signature
 from qat_harness.files import replacing
-from qat_harness.nn.calling import call, evaluating
+from qat_harness.integer.convert import convert
+from qat_harness.integer.convert import kernels as integer_kernels
+from qat_harness.nn.calling import call, evaluating, tensors_in
 from qat_harness.nn.slots import quantizers
 from qat_harness.pipeline.stages import Stage, Stages
 from qat_harness.pipeline.workbench import Workbench
 from qat_harness.training.evaluation import first_output, mean_metric, scores
+from qat_harness.transform.apply import plan_of
 
 _TIMING_SECONDS = 1.0
 _LEAST_AGREEMENT = 0.99
@@ -44,6 +51,20 @@ def _tested(bench: Workbench, model: nn.Module, deployed: Callable[[Any], Tensor
             score.update(scores(bench.task, output, targets))
             agreement.update(bench.task.agrees(output, first_output(call(model, inputs)).cpu()))
     return {"test": bench.task.summarize(float(score.compute())), "agreement": float(agreement.compute())}
+
+
+def _speed(
+    bench: Workbench, latency: float, float_latency: float, integer: Counter[str], floats: Counter[str]
+) -> dict[str, Any]:
+    return {
+        "latency_ms": latency,
+        "float_latency_ms": float_latency,
+        "batch_size": len(tensors_in(bench.example)[0]),
+        "integer_ops": integer.total(),
+        "float_ops": floats.total(),
+        "integer_kernels": dict(integer),
+        "float_kernels": dict(floats),
+    }
 
 
 def deploy_onnx(stages: Stages, model: nn.Module, dense: Stage, folder: Path) -> dict[str, Any]:
@@ -72,19 +93,35 @@ def deploy_onnx(stages: Stages, model: nn.Module, dense: Stage, folder: Path) ->
             found["warning"] = problem
         timed, session, float_session = feeds(bench.example), Session(path, threads=1), Session(float_graph, threads=1)
         latency, float_latency = latencies(lambda: session(timed), lambda: float_session(timed))
-        integer_kernels, float_kernels = kernels(path)
-    return found | {
-        "bytes": len(graph),
-        "float_bytes": len(float_graph),
-        "latency_ms": latency,
-        "float_latency_ms": float_latency,
-        "batch_size": len(next(iter(timed.values()))),
-        "integer_ops": integer_kernels.total(),
-        "float_ops": float_kernels.total(),
-        "integer_kernels": dict(integer_kernels),
-        "float_kernels": dict(float_kernels),
-        "exact_path": int8_kernels_saturate() and any(q.num_bits == 8 for q in quantizers(model) if q.layout),
-    }
+    exact = int8_kernels_saturate() and any(q.num_bits == 8 for q in quantizers(model) if q.layout)
+    sizes = {"bytes": len(graph), "float_bytes": len(float_graph)}
+    return found | sizes | _speed(bench, latency, float_latency, *kernels(path)) | {"exact_path": exact}
+
+
+def deploy_torch(stages: Stages, model: nn.Module, dense: Stage, folder: Path) -> dict[str, Any]:
+    bench, path = stages.bench, folder / "model_int.pt"
+    with stages.bars.stage("convert"):
+        save(convert(model), path)
+        converted, float_model = load(path, bench.model().cpu()), bench.model(dense["model"]).cpu().eval()
+        with torch.no_grad():
+            found = _tested(bench, model, lambda inputs: first_output(call(converted, inputs)))
+            threads = torch.get_num_threads()
+            try:
+                torch.set_num_threads(1)
+                latency, float_latency = latencies(
+                    *(partial(call, each, bench.example) for each in (converted, float_model))
+                )
+            finally:
+                torch.set_num_threads(threads)
+        torch.save(float_model.state_dict(), float_file := io.BytesIO())
+    if found["agreement"] < _LEAST_AGREEMENT:
+        found["warning"] = f"Only {found['agreement']:.2%} of the predictions agree with the simulation."
+    used = Counter(kernel.partition(",")[0] for _, _, kernel in integer_kernels(converted))
+    plan = plan_of(converted)
+    used["float32 layer"] += sum(note.kind == "layer" for note in plan.notes) if plan else 0
+    floats = Counter({name: count for name, count in used.items() if name.startswith("float") and count})
+    sizes = {"bytes": path.stat().st_size, "float_bytes": float_file.tell()}
+    return found | sizes | _speed(bench, latency, float_latency, used - floats, floats)
 
 
 def deploy(stages: Stages, model: nn.Module, dense: Stage, folder: Path) -> dict[str, Any]:
@@ -92,7 +129,7 @@ def deploy(stages: Stages, model: nn.Module, dense: Stage, folder: Path) -> dict
     deployed = {}
     for name in stages.config.export:
         try:
-            deployed[name] = {"onnx": deploy_onnx}[name](stages, model, dense, folder)
+            deployed[name] = {"onnx": deploy_onnx, "torch": deploy_torch}[name](stages, model, dense, folder)
         except ExportError as error:
             deployed[name] = {"simulation_only": str(error)}
     return deployed

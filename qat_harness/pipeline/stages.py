@@ -20,7 +20,7 @@ from qat_harness.pipeline.fingerprint import state_digest
 from qat_harness.pipeline.progress import Advance, Bars
 from qat_harness.pipeline.workbench import Workbench
 from qat_harness.sparsity.prune import prune
-from qat_harness.training.callbacks import KeepMasks, LogAmax
+from qat_harness.training.callbacks import KeepMasks, LogAmax, RecomputeMasks
 from qat_harness.training.evaluation import evaluate
 from qat_harness.training.fitting import fit, seed_all
 from qat_harness.training.module import QATModule
@@ -125,9 +125,14 @@ class Stages:
 
     def sparse(self, dense: Stage) -> Stage:
         sparsity = self.config.sparsity
-        settings = sparsity.model_dump(exclude=set(Training.model_fields))
+        arguments, every = sparsity.pruning(), sparsity.recompute_every
         return self._train(
-            "sparse", sparsity.recipe(), dense, settings=settings, prepare=lambda model: prune(model, **settings)
+            "sparse",
+            sparsity.recipe(),
+            dense,
+            settings=[arguments, every],
+            prepare=lambda model: prune(model, **arguments, example_inputs=self.bench.example),
+            callbacks=(RecomputeMasks(every, str(sparsity.pattern), sparsity.fraction),) if every else (),
         )
 
     def control(self, dense: Stage, repeated: dict[str, Training]) -> Stage:

@@ -14,6 +14,7 @@ from qat_harness.nn.calling import call, evaluating
 from qat_harness.pipeline.components import build_data, build_model, build_task, locate
 from qat_harness.pipeline.config import RunConfig, TrainerConfig
 from qat_harness.pipeline.fingerprint import code_digest, state_digest
+from qat_harness.sparsity.masks import mask_plans, masked_weights
 from qat_harness.sparsity.prune import prune
 from qat_harness.training.evaluation import first_output
 from qat_harness.training.fitting import seed_all
@@ -86,7 +87,10 @@ class Workbench:
         model = _channels_last(model, example) if config.trainer.channels_last else model
         trial, sparsity = copy.deepcopy(model), config.sparsity
         if sparsity.pattern is not None:
-            prune(trial, sparsity.pattern, include=sparsity.include, exclude=sparsity.exclude, aligned=sparsity.aligned)
+            prune(trial, **sparsity.pruning() | {"permute": False})
+            if not masked_weights(trial.modules()):
+                reasons = "; ".join(f"{plan.layer}: {plan.skipped}" for plan in mask_plans(trial)[:3])
+                raise ConfigError(f"sparsity would prune no layer ({reasons}). See sparsity.aligned and .include.")
         quantize(trial, config.quant, example)
 
         targets = [locate(each, key) for key in ("model", "dataset", "task") if (each := getattr(config, key)).target]

@@ -34,6 +34,18 @@ def record(layer: nn.Module, plan: MaskPlan) -> None:
             layer.register_buffer(plan.weight + PRUNED, torch.zeros_like(weight))
 
 
+def mask_of(layer: nn.Module, weight: str) -> tuple[Tensor | None, str | None]:
+    """A weight's mask and the name of its pattern, if it is pruned."""
+    mask = layer._buffers.get(weight + MASK)
+    return (None, None) if mask is None else (mask, layer.__dict__["_mask_plans"][weight].pattern)
+
+
+def forget_mask(layer: nn.Module, weight: str) -> None:
+    layer.__dict__.get("_mask_plans", {}).pop(weight, None)
+    for suffix in (MASK, PRUNED):
+        layer._buffers.pop(weight + suffix, None)
+
+
 def masked_weights(modules: Iterable[nn.Module]) -> list[tuple[Tensor, Tensor]]:
     """`(weight, mask)` pairs."""
     return [

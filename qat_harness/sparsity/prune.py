@@ -1,7 +1,8 @@
 """Decides which weights can be pruned, and prunes them."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +13,10 @@ from qat_harness.nn.registry import kind_of
 from qat_harness.numerics.granularity import as_stored, channels_first
 from qat_harness.pattern import Pattern
 from qat_harness.plan import Layout, MaskPlan
+from qat_harness.sparsity.apex import apex_masks
 from qat_harness.sparsity.masks import MASK, PRUNED, mask_plans, record
 from qat_harness.sparsity.patterns import mask_for
+from qat_harness.sparsity.permute import permute_channels
 
 Names = Sequence[str] | str
 
@@ -85,24 +88,45 @@ def prune(
     aligned: bool = True,
     fraction: float = 0.5,
     restorable: bool = False,
+    permute: bool = False,
+    permute_effort: float = 1.0,
+    example_inputs: Any = None,
+    backend: Literal["builtin", "apex"] = "builtin",
 ) -> Any:
     """Zeroes the smallest weights in place, gives each pruned layer a mask, and returns the model.
 
     `pattern` is N:M along the input channels (`m4n2_1d`), along inputs and outputs (`m4n2_2d_best`), or blocks
     (`block1x4`) pruned up to `fraction`. `include` and `exclude` hold names, parents' names or globs. `aligned` skips
     N:M layers whose outputs are no multiple of 8 or inputs no multiple of 16, as apex does. `restorable` keeps the
-    pruned values, which then compete again when `prune` is called anew. Use `keep_masks` to train the result.
+    pruned values, which then compete again when `prune` is called anew. `permute` first reorders the channels of a
+    float model to suit 2:4, and needs `example_inputs`. Use `keep_masks` to train the result.
     """
     parsed = Pattern.parse(pattern, fraction)
-    plans = [plan.changed(restorable=restorable) for plan in plan_masks(model, parsed, include, exclude, aligned)]
-    set_masks(model, plans, lambda weight: mask_for(parsed, weight))
+    if backend not in ("builtin", "apex"):
+        raise ConfigError(f"The backend is {backend!r}; it must be builtin or apex.")
+    if permute and (parsed.name != "m4n2_1d" or example_inputs is None):
+        raise ConfigError("permute needs the pattern m4n2_1d, and example_inputs to follow the channels with.")
+    choose = apex_masks(parsed.name) if backend == "apex" else partial(mask_for, parsed)
+    plans = plan_masks(model, parsed, include, exclude, aligned)
+    notes = permute_channels(model, plans, example_inputs, permute_effort) if permute else {}
+    set_masks(
+        model, [plan.changed(restorable=restorable, permutation=notes.get(plan.layer, "")) for plan in plans], choose
+    )
     return model
 
 
-@torch.no_grad()
+def _active(model: nn.Module) -> list[MaskPlan]:
+    return [plan for plan in mask_plans(model) if plan.skipped is None]
+
+
+def recompute_masks(model: nn.Module, pattern: Pattern) -> None:
+    """Chooses anew for the weights that have masks. Pruned values that were kept compete with the trained ones."""
+    set_masks(model, _active(model), partial(mask_for, pattern))
+
+
 def restore_pruned(model: nn.Module) -> None:
     """Puts back the values that `prune(..., restorable=True)` removed. The masks then keep everything."""
-    plans = [plan for plan in mask_plans(model) if plan.skipped is None]
+    plans = _active(model)
     for plan in plans:
         if not hasattr(model.get_submodule(plan.layer), plan.weight + PRUNED):
             raise ConfigError(f"The pruned values of {plan.layer} were not kept. Prune with restorable=True.")

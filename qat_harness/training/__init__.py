@@ -1,7 +1,7 @@
 """The Lightning module, its callbacks and its tasks, for the harness and for people with their own `Trainer`."""
 
-from qat_harness.training.callbacks import Calibrate, KeepMasks, LogAmax
+from qat_harness.training.callbacks import Calibrate, KeepMasks, LogAmax, RecomputeMasks
 from qat_harness.training.module import QATModule
 from qat_harness.training.tasks import CausalLM, Classification, Task
 
-__all__ = ["Calibrate", "CausalLM", "Classification", "KeepMasks", "LogAmax", "QATModule", "Task"]
+__all__ = ["Calibrate", "CausalLM", "Classification", "KeepMasks", "LogAmax", "QATModule", "RecomputeMasks", "Task"]

@@ -11,7 +11,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from qat_harness.nn.slots import quantizers
+from qat_harness.pattern import Pattern
 from qat_harness.sparsity.masks import MaskKeeper
+from qat_harness.sparsity.prune import recompute_masks
 from qat_harness.training.histograms import log_histograms
 from qat_harness.training.tasks import Classification
 from qat_harness.transform.calibrate import calibrate
@@ -47,6 +49,18 @@ class KeepMasks(pl.Callback):
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         for hook in self._hooks:
             hook.remove()
+
+
+class RecomputeMasks(pl.Callback):
+    """Chooses the masks anew every so many optimizer steps. Prune with `restorable=True`, or no weight can return."""
+
+    def __init__(self, every: int, pattern: str = "m4n2_1d", fraction: float = 0.5) -> None:
+        self.every, self.pattern, self._step = every, Pattern.parse(pattern, fraction), 0
+
+    def on_train_batch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any) -> None:
+        if trainer.global_step % self.every == 0 and trainer.global_step != self._step:
+            self._step = trainer.global_step
+            recompute_masks(pl_module, self.pattern)
 
 
 def log_amax(loggers: Iterable[Logger], model: nn.Module, step: int) -> None:

@@ -1,7 +1,10 @@
 """What one observed forward pass did, as tensors (`Value`) and the calls between them (`Node`)."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
 
 from qat_harness.plan import join
 from qat_harness.transform.operations import Family
@@ -21,6 +24,8 @@ class Value:
     producer: "Node | None" = None
     consumers: "list[Node]" = field(default_factory=list)
     is_output: bool = False
+    changed_elsewhere: bool = False  # its memory was overwritten through another view
+    tensor: Tensor | None = None  # if it is one of the model's own parameters or buffers
 
     @property
     def source(self) -> "Value":
@@ -49,6 +54,7 @@ class Node:
     derived_weight: bool = False  # the layer's own code reworked its weight first
     reachable: bool = True  # false inside a checkpointed function, whose second run no frame can reach
     aliased: bool = False  # ran in place, and the model went on with the argument and not the result
+    replay: Callable[[Tensor], Any] | None = None  # the same call on another tensor, if it had just one
 
     @property
     def site(self) -> SiteKey:

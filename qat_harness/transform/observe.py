@@ -72,6 +72,7 @@ class _Recorder(TorchFunctionMode):
         self.modules = dict(model.named_modules())
         self.functions = {name: kind.functions for name, each in self.modules.items() if (kind := kind_of(each))}
         self.by_weight = {id(self.modules[name]._parameters.get("weight")): name for name in self.functions}
+        self.state = set(map(id, (*model.parameters(), *model.buffers())))
         self.values = WeakIdKeyDictionary()  # tensor: (its Value, its version then)
         self.overwritten = WeakIdKeyDictionary()  # the argument of an in-place ReLU: that Node
 
@@ -83,9 +84,9 @@ class _Recorder(TorchFunctionMode):
             return known
         value = Value(tuple(tensor.shape), tensor.is_floating_point())
         if known is not None:  # changed through another view of its memory
-            value.variable, value.depth = True, known.depth
-        elif isinstance(tensor, nn.Parameter):
-            value.parameters = frozenset([id(tensor)])
+            value.variable, value.depth, known.changed_elsewhere = True, known.depth, True
+        elif id(tensor) in self.state:
+            value.tensor, value.parameters = tensor, frozenset([id(tensor)])
         self.values[tensor] = value, _version(tensor)
         return value
 
@@ -133,6 +134,9 @@ class _Recorder(TorchFunctionMode):
         place = positions, frame.calls[op, positions]
         node = Node(frame.owner, op, index, self.module, place, family, inputs, layer=layer, derived_weight=derived)
         node.reachable = not checkpointed
+        if len(given) == 1 and args and args[0] is given[0]:
+            rest = args[1:]
+            node.replay = lambda x: func(x, *rest, **kwargs)
         self.graph.nodes.append(node)
         if family is Family.MOVE and made[0] is given[0] and not in_place:
             return result  # nothing happened, as with dropout in eval mode
@@ -154,8 +158,8 @@ class _Recorder(TorchFunctionMode):
         for value in dict.fromkeys(node.inputs):
             value.consumers.append(node)
         for tensor in made:
-            value = Value(tuple(tensor.shape), tensor.is_floating_point(), variable, never_negative, depth, parameters)
-            value.producer, value.order = node, len(self.graph.nodes)
+            value = Value(tuple(tensor.shape), tensor.is_floating_point(), variable, never_negative, depth)
+            value.producer, value.order, value.parameters = node, len(self.graph.nodes), parameters
             node.outputs.append(value)
             self.values[tensor] = value, _version(tensor)
 

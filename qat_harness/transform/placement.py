@@ -1,5 +1,6 @@
 """Places every quantizer for the target, and writes the result down as a Plan. The model is not changed."""
 
+from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
 
@@ -12,7 +13,7 @@ from qat_harness.plan import SITE_HOLDER, LayerPlan, Note, Plan, QuantizerPlan, 
 from qat_harness.spec import QuantConfig, QuantSpec
 from qat_harness.transform.edges import Edges
 from qat_harness.transform.graph import Graph, Node, SiteKey, Value
-from qat_harness.transform.layers import Layer, choose_layers
+from qat_harness.transform.layers import Layer, choose_layers, has_integer_kernel
 from qat_harness.transform.operations import QUANTIZED, Family
 from qat_harness.transform.regions import Regions
 from qat_harness.transform.rules import resolve, resolve_operations
@@ -44,6 +45,10 @@ class _Placement:
         self.edges = Edges(config.target)
         self.sites: dict[SiteKey, dict[str, Any]] = {}
         self.fused: set[SiteKey] = set()
+        self.readers: dict[int, list[Node]] = defaultdict(list)  # by the id of a parameter or buffer
+        for node in graph.nodes:
+            for value in (each for each in node.inputs if each.tensor is not None):
+                self.readers[id(value.tensor)].append(node)
 
     def plan(self) -> Plan:
         for layer in self.layers.values():
@@ -57,16 +62,28 @@ class _Placement:
                 self.sites[node.site]["is_relu"] &= not node.aliased
         return Plan(
             target=self.target,
-            layers=tuple(
-                LayerPlan(name=name, method=layer.method, batch_norm=layer.batch_norm, integer_bias=layer.integer_bias)
-                for name, layer in self.layers.items()
-            ),
+            layers=tuple(map(self._layer_plan, self.layers.values())),
             quantizers=(*self._weight_quantizers(), *self.edges.quantizers()),
             sites=tuple(
                 Site(owner=key[0], op=key[1], index=key[2], train_index=self.graph.train_index.get(key, key[2]), **rest)
                 for key, rest in self.sites.items()
             ),
             notes=(*self.layer_notes, *self._operation_notes()),
+        )
+
+    def _layer_plan(self, layer: Layer) -> LayerPlan:
+        after = layer.calls[0].outputs[0].only_consumer if len(layer.calls) == 1 else None
+        after = after.outputs[0].only_consumer if after is not None and after.op == "relu" else after
+        fed = self.layers.get(after.layer) if after is not None and after.layer and after.op == "linear" else None
+        readers = [user for name in layer.weights for user in self.readers[id(layer.module._parameters.get(name))]]
+        return LayerPlan(
+            name=layer.name,
+            method=layer.method,
+            batch_norm=layer.batch_norm,
+            integer_bias=layer.integer_bias,
+            derived_weight=any(node.derived_weight for node in layer.calls),
+            weight_is_read=any(node.owner != layer.name and node.owner not in self.layers for node in readers),
+            feeds=join(fed.name, "input_quantizer") if fed and has_integer_kernel(fed.weight, fed.activation) else None,
         )
 
     def _slot(self, node: Node, tensor: str) -> str:

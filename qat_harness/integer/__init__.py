@@ -1,0 +1,1 @@
+"""Real integer models in torch: packed weights, integer kernels, and `convert`."""
