@@ -48,9 +48,8 @@ def main() -> None:
     print(f"float32: {times['float32']:.1f} ms on {torch.get_num_threads()} threads")
     for name in VARIANTS:
         speed, size = times["float32"] / times[name], file_size(models[name]) / file_size(dense)
-        print(
-            f"{name:<32}{speed:.2f}× as fast, {size:.1%} of the size, on {set(qh.describe(models[name]).kernel.dropna())}"
-        )
+        kernels = set(qh.describe(models[name]).kernel.dropna())
+        print(f"{name:<32}{speed:.2f}× as fast, {size:.1%} of the size, on {kernels}")
     if torch.cuda.is_available():
         semi_structured(dense)
 

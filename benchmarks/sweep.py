@@ -49,9 +49,7 @@ def memory(folder: Path) -> None:
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as job:
         process = psutil.Process(job.pid)
         sizes = [process.memory_info().rss / 2**20 for line in job.stdout or () if line.startswith("done")]
-    print(
-        f"memory after 10 points {sizes[9]:.0f} MiB, after {len(sizes)} {sizes[-1]:.0f} MiB: {sizes[-1] / sizes[9]:.2f}×"
-    )
+    print(f"MiB after 10 points {sizes[9]:.0f}, after {len(sizes)} {sizes[-1]:.0f}: {sizes[-1] / sizes[9]:.2f}×")
 
 
 if __name__ == "__main__":

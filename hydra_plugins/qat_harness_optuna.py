@@ -41,7 +41,7 @@ def _suggest(trial: Any, override: Override) -> str:
 
 
 class Search(Sweeper):
-    """Maximises what the jobs return. The sampler is seeded, so a rerun asks for the same points and finds them done."""
+    """Maximises what the jobs return. The sampler is seeded, so a rerun asks for points that are done."""
 
     def __init__(self, n_trials: int, n_jobs: int, n_startup_trials: int, seed: int, params: dict[str, str]) -> None:
         if min(n_trials, n_jobs) < 1:

@@ -13,9 +13,10 @@ from qat_harness.integer.convert import Packed, install, packed_weights
 from qat_harness.integer.weight import TENSORS, PackedWeight, Packing
 from qat_harness.models.recipe import Recipe, rebuild, recipe_of
 from qat_harness.nn.names import lineage
+from qat_harness.nn.quantizer import UNNAMED
 from qat_harness.nn.slots import slots
 from qat_harness.plan import SITE_HOLDER, MaskPlan, Plan, join
-from qat_harness.sparsity.masks import MASK, PRUNED, mask_plans, record
+from qat_harness.sparsity.masks import is_mask_state, mask_plans, record
 from qat_harness.transform.apply import apply_plan, misfit, plan_of
 
 FORMAT, VERSION = "qat_harness.model", 1
@@ -50,7 +51,7 @@ def snapshot(model: nn.Module) -> Snapshot:
 
 def _state_misfit(model: nn.Module, file: Snapshot, plan: Plan | None) -> str | None:
     """Compares the float model's own tensors, the packed layers' apart."""
-    skipped = {slot for quantizer in plan.quantizers for slot in quantizer.slots} if plan else set()
+    skipped = {slot for quantizer in plan.quantizers for slot in quantizer.slots} if plan else set(slots(model))
     first_name = {module: name for name, module in model.named_modules()}
     aliases = {name: first_name[module] for name, module in model.named_modules(remove_duplicate=False)}
 
@@ -59,7 +60,7 @@ def _state_misfit(model: nn.Module, file: Snapshot, plan: Plan | None) -> str | 
         within = [join(aliases.get(name, name), key[len(name) :].lstrip(".").partition(".")[0]) for name in parents]
         inside_added = skipped.intersection(within) or SITE_HOLDER in key.split(".")
         packed = any(aliases.get(name) in file["packed"] for name in parents)
-        return not (inside_added or packed or key.endswith((MASK, PRUNED)))
+        return not (inside_added or packed or is_mask_state(key))
 
     stored, own = ({k: v for k, v in state.items() if compared(k)} for state in (file["state"], model.state_dict()))
     for key in {**stored, **own}:
@@ -84,7 +85,7 @@ def _unpacked(stored: Snapshot) -> Packed:
 
 def restore(stored: Snapshot, model: nn.Module, source: str = "The snapshot") -> nn.Module:
     """Replays a snapshot on a float model, which is left untouched if the two do not fit."""
-    if plan_of(model) is not None or slots(model):
+    if plan_of(model) is not None or (slots(model) and stored["plan"] is not None):
         raise CheckpointError(f"{source} must be loaded into a fresh float model, but this one is already quantized.")
     plan = None if stored["plan"] is None else Plan.parse(stored["plan"])
     if problem := _state_misfit(model, stored, plan) or (plan and misfit(model, plan)):
@@ -123,7 +124,7 @@ def read_tensors(path: PathLike) -> Any:
 
 def save(model: nn.Module, path: PathLike) -> None:
     """Writes the model's weights, ranges, masks and Plan. An earlier file survives a failed write."""
-    if slots(model) and plan_of(model) is None:
+    if plan_of(model) is None and any(quantizer.name != UNNAMED for quantizer in slots(model).values()):
         raise CheckpointError("Pass the whole model that qh.quantize was given, or save its state_dict yourself.")
     with replacing(path) as scratch, scratch.open("wb") as file:
         torch.save(snapshot(model), file)

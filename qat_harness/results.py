@@ -48,7 +48,7 @@ def final_stage(result: Result) -> str:
 
 def flatten(nested: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """With dotted keys."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in nested.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat

@@ -13,3 +13,18 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session")
+def fashion():
+    """1,024 real images, and their labels."""
+    from qat_harness.data.idx import read_fashion_small
+
+    pixels, labels = read_fashion_small()[0]
+    picked = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))[:1024]
+    return (pixels[picked] / 255 - 0.286) / 0.353, labels[picked]

@@ -7,6 +7,7 @@ import pandas as pd
 from torch import nn
 
 from qat_harness.integer.convert import kernels
+from qat_harness.nn.quantizer import UNNAMED
 from qat_harness.nn.slots import slots
 from qat_harness.plan import display_name, join
 from qat_harness.sparsity.masks import MASK, mask_plans
@@ -17,8 +18,9 @@ _COLUMNS = "name kind status op num_bits axis unsigned calibrator amax shared_wi
 
 def _quantizer_rows(model: nn.Module) -> Iterator[dict[str, Any]]:
     for slot, quantizer in slots(model).items():
+        is_weight = quantizer.layout is not None or "weight_quantizer" in slot
         name, spec, amax = display_name(slot), quantizer.spec, quantizer.amax
-        row: dict[str, Any] = {"name": name, "kind": "activation" if quantizer.layout is None else "weight"}
+        row: dict[str, Any] = {"name": name, "kind": "weight" if is_weight else "activation"}
         if not quantizer.enabled:
             yield row | {"status": "float", "reason": "this quantizer is disabled"}
             continue
@@ -30,7 +32,7 @@ def _quantizer_rows(model: nn.Module) -> Iterator[dict[str, Any]]:
             "unsigned": bool(spec.unsigned),
             "calibrator": "dynamic" if spec.dynamic else spec.calibrator,
             "amax": None if amax is None else float(amax.max()),
-            "shared_with": None if quantizer.name == name else quantizer.name,
+            "shared_with": None if quantizer.name in (name, UNNAMED) else quantizer.name,
             "reason": "calibration has not run it" if missing else "",
         }
 
@@ -41,7 +43,7 @@ def _mask_rows(model: nn.Module) -> Iterator[dict[str, Any]]:
         if plan.skipped is not None:
             yield row | {"status": "skipped", "reason": plan.skipped}
         else:
-            mask = getattr(model.get_submodule(plan.layer), plan.weight + MASK)
+            mask = model.get_buffer(join(plan.layer, MASK.format(plan.weight)))
             yield row | {"status": "pruned", "sparsity": 1 - int(mask.sum()) / mask.numel(), "reason": plan.permutation}
 
 

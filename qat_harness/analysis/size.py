@@ -35,7 +35,7 @@ def theoretical_size(model: nn.Module) -> dict[str, float]:
     for plan in mask_plans(model):
         layer = model.get_submodule(plan.layer)
         if plan.skipped is None:
-            key, mask = id(getattr(layer, plan.weight)), getattr(layer, plan.weight + MASK)
+            key, mask = id(getattr(layer, plan.weight)), layer.get_buffer(MASK.format(plan.weight))
             kept[key] = int(mask.sum())
             positions[key] = _position_bits(plan.pattern, mask.numel(), kept[key])
     count = sum(each.numel() for each in parameters.values())

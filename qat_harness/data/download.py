@@ -19,6 +19,6 @@ def download(url: str, md5: str, path: Path) -> Path:
                     raise DataError(f"The download from {url} is damaged: its checksum is wrong.")
     except OSError as error:
         raise DataError(
-            f"{path} is absent, and downloading it from {url} failed ({error}). Set dataset.root to a folder that has it."
+            f"{path} is absent, and downloading it from {url} failed ({error}). Point dataset.root at a copy."
         ) from None
     return path

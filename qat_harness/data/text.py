@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -61,7 +62,7 @@ def text_data(root: Path, sampling: Sampling, length: int, encode: Callable[[str
         needed = length * (4 - len(files) if split == "train" else 1) + 1
         if len(tokens) < needed:
             raise DataError(
-                f"The {split} text in {root} has {len(tokens)} tokens, but dataset.sequence_length={length} needs {needed}."
+                f"The {split} text in {root} has {len(tokens)} tokens, but sequence_length={length} needs {needed}."
             )
         found[split] = tokens.unfold(0, length + 1, length)
     for split in ("test", "val"):
@@ -71,7 +72,7 @@ def text_data(root: Path, sampling: Sampling, length: int, encode: Callable[[str
             stay, _ = hold_out(torch.arange(len(found["train"])), sampling.val_fraction)
             found["train"], found[split] = found["train"][: len(stay)], found["train"][len(stay) :]
     found["test"] = found["test"][: sampling.test_size]
-    loaders = {
+    loaders: dict[str, Any] = {
         split: Batches(torch.arange(len(each)), partial(_batch, each), sampling.batch_size, shuffle=split == "train")
         for split, each in found.items()
     }

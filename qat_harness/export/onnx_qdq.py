@@ -170,7 +170,7 @@ class _Expansion:
         kernel = spec.axis is None or (spec.axis == 0 and spec.symmetric)
         return kernel and spec.block_size is None and spec.num_bits <= 8 and _dequantized(x)
 
-    def weight(self, index: int, _: ir.Value) -> ir.Value:
+    def weight(self, index: int, _float: ir.Value) -> ir.Value:
         weight = self.weights[index]
         quantizer, (codes, grid, _, _) = weight.quantizer, weight.frozen
         spec, layout, users = quantizer.spec, quantizer.layout, self.at.outputs[0].consumers()
@@ -224,7 +224,7 @@ class _Expansion:
         y = y if grid.zero_point is None else self.op("Sub", y, of_rows("zero_point", grid.zero_point))
         return self.op("Mul", y, of_rows("scale", grid.scale))
 
-    def bias(self, index: int, _: ir.Value) -> ir.Value:
+    def bias(self, index: int, _float: ir.Value) -> ir.Value:
         name, (_, _, bias, step) = self.weights[index].name, self.weights[index].frozen
         assert bias is not None
         if step is not None:
@@ -276,7 +276,8 @@ class _Expansion:
 
     def _unshare_weights(self) -> None:
         """A layer that is called twice gets a DequantizeLinear for each call."""
-        for self.at in [node for node in self.graph if (node.domain, node.op_type) == (DOMAIN, "Weight")]:
+        for node in [node for node in self.graph if (node.domain, node.op_type) == (DOMAIN, "Weight")]:
+            self.at = node
             for user, position in list(self.at.outputs[0].uses())[1:]:
                 twin = self.op("Weight", *self.at.inputs, **self.at.attributes)
                 twin.producer().domain = DOMAIN  # type: ignore[union-attr]

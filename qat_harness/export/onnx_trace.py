@@ -19,7 +19,7 @@ from qat_harness.export.signature import Signature
 from qat_harness.nn.calling import tensors_in
 from qat_harness.nn.folding import FrozenWeight
 from qat_harness.nn.frames import FoldedForward
-from qat_harness.nn.quantizer import TensorQuantizer
+from qat_harness.nn.quantizer import UNNAMED, TensorQuantizer
 from qat_harness.nn.simulation import Simulation, runners
 from qat_harness.nn.slots import slots
 from qat_harness.numerics.granularity import channels_first
@@ -53,7 +53,7 @@ class _Activation(nn.Module):
 
     def forward(self, x: Tensor, relu: bool = False) -> Tensor:
         quantizer: Any = self.quantizer
-        x = x.relu() if relu else x
+        x = quantizer.prepared(x.relu() if relu else x)
         if not quantizer.enabled or quantizer.layout is not None:
             return x
         ranges = list(quantizer.grid(x)[:2]) if quantizer.spec.dynamic else []
@@ -83,7 +83,9 @@ class _Tracing(Simulation):
     has_bias: bool
 
     def weight(self, name: str, weight: Tensor) -> Tensor:
-        return _placeholder("Weight", [weight], weight.shape, index=self.index[name]) if name in self.index else weight
+        if name not in self.index:
+            return self.quantizer(name)(weight)
+        return _placeholder("Weight", [weight], weight.shape, index=self.index[name])
 
     def linear(
         self, x: Tensor, input_slot: str, name: str, weight: Tensor, bias: Tensor | None, rows: slice | None = None
@@ -93,7 +95,7 @@ class _Tracing(Simulation):
         activation = getattr(self.layer, input_slot)
         rows = rows or slice(0, channels_first(weight, self.weights[name]).shape[0])
         # An integer Gemm needs its quantizer right before it, but a quantizer with an axis needs the original shape.
-        per_tensor = activation.quantizer.granularity.axis is None
+        per_tensor = activation.quantizer.granularity.axis is None and activation.quantizer.pre_quant_scale is None
         flat = activation(_matrix(x)) if per_tensor else _matrix(activation(x))
         inside = self.deployed_bias(weight, bias) if name == "weight" else None
         shape = flat.shape[0], rows.stop - rows.start
@@ -148,6 +150,8 @@ def deployable_copy(model: nn.Module) -> nn.Module:
     copied = copy.deepcopy(model).cpu().float().eval().requires_grad_(False)
     for parameter in copied.parameters():
         parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
+    for slot, quantizer in slots(copied).items():
+        quantizer.name = slot if quantizer.name == UNNAMED else quantizer.name
     return copied
 
 

@@ -20,7 +20,7 @@ from qat_harness.nn.slots import quantizers, slots
 from qat_harness.numerics.granularity import channels_first
 from qat_harness.pattern import Pattern
 from qat_harness.plan import SITE_HOLDER, LayerPlan, join
-from qat_harness.sparsity.masks import forget_mask, mask_of
+from qat_harness.sparsity.masks import forget_mask, mask_of, pattern_of
 from qat_harness.transform.apply import plan_of
 
 Packed = dict[str, dict[str, PackedWeight]]  # by layer, then by weight
@@ -46,7 +46,7 @@ def kernels(model: nn.Module) -> Iterator[tuple[str, PackedWeight, str]]:
 def _pack(runner: Simulation, name: str, known: list[PackedWeight]) -> PackedWeight:
     layer = runner.layer
     frozen = runner.freeze(name, getattr(layer, name), layer.bias if runner.integer_bias else None)
-    mask, pattern = mask_of(layer, name)
+    mask, pattern = mask_of(layer, name), pattern_of(layer, name)
     block = Pattern.parse(pattern).tile if pattern is not None and pattern.startswith("block") else None
     packed = PackedWeight.of(frozen, runner.quantizer(name), mask, block)
     for other in known:  # tied weights are stored once

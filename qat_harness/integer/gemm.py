@@ -49,7 +49,9 @@ def _in_float(weight: Tensor, x: Tensor) -> Tensor:
 
 
 def has_vnni() -> bool:
-    return torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled and torch.cpu._is_vnni_supported()
+    return bool(
+        torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled and torch.cpu._is_vnni_supported()
+    )
 
 
 def dense_kernel(weight: Tensor) -> Kernel:

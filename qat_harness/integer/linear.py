@@ -124,7 +124,7 @@ class IntLinear(nn.Module):
                 y = y - weight_zero_point.int() * (x.sum(1, True, dtype=torch.int32) - x_zero * self.in_features)
             y = y.float().mul_(grid.scale * self.packed.scale)
             if bias is not None:
-                y = y.add_(bias)
+                y = y.add_(bias)  # type: ignore[arg-type]
         return y.reshape(list(input.shape[:-1]) + [self.out_features]).to(input.dtype)  # noqa: RUF005 (TorchScript)
 
     def extra_repr(self) -> str:

@@ -121,6 +121,11 @@ class WrappedForward:
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self.original)
 
+    @property
+    def __code__(self) -> Any:
+        """torch.export reads it."""
+        return (self.replaced or type(self.module).forward).__code__
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.original(*args, **kwargs)
 

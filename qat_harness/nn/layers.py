@@ -5,7 +5,6 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from qat_harness.nn.quantizer import TensorQuantizer
 from qat_harness.nn.simulation import Simulation
 
 CONVS = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
@@ -13,8 +12,8 @@ TRANSPOSED_CONVS = {1: F.conv_transpose1d, 2: F.conv_transpose2d, 3: F.conv_tran
 
 
 class _Quantized:
-    input_quantizer: TensorQuantizer
-    weight_quantizer: TensorQuantizer
+    """It also holds an `input_quantizer` and a `weight_quantizer`."""
+
     runner: Simulation
 
 

@@ -13,6 +13,7 @@ from qat_harness.numerics.integer import Grid, grid_for
 from qat_harness.plan import Layout
 from qat_harness.spec import QuantSpec
 
+UNNAMED = "This quantizer"  # the name of one that no Plan made
 _MARK = "_on_grid_of"
 
 
@@ -37,7 +38,7 @@ class TensorQuantizer(nn.Module):
         self,
         spec: QuantSpec | None = None,
         *,
-        name: str = "This quantizer",
+        name: str = UNNAMED,
         shape: tuple[int, ...] = (),
         layout: Layout | None = None,
         channel_axis: int = -1,
@@ -52,6 +53,7 @@ class TensorQuantizer(nn.Module):
         self.register_buffer("_amin", unset.clone() if self.static and not self.spec.symmetric else None)
         # The range is multiplied by exp(log_gain): it stays positive, and one learning rate suits every layer.
         learned = self.static and self.spec.learn_amax
+        self.register_buffer("_pre_quant_scale", None)
         self.register_parameter("log_gain", nn.Parameter(torch.zeros_like(unset)) if learned else None)
 
     @property
@@ -61,6 +63,11 @@ class TensorQuantizer(nn.Module):
     @property
     def static(self) -> bool:
         return self.spec.enabled and not self.spec.dynamic
+
+    @property
+    def takes_range(self) -> bool:
+        """Whether calibration gives it one."""
+        return self.static
 
     @property
     def num_bits(self) -> int:
@@ -86,6 +93,18 @@ class TensorQuantizer(nn.Module):
             amax = amax.reshape(()).expand(self._amax.shape)
         self.set_range(torch.zeros_like(amax) if self.spec.unsigned else -amax, amax)
 
+    @property
+    def pre_quant_scale(self) -> Tensor | None:
+        """Multiplies the input before it is rounded, as SmoothQuant needs."""
+        return self._buffers.get("_pre_quant_scale")
+
+    @pre_quant_scale.setter
+    def pre_quant_scale(self, value: Any) -> None:
+        if value is None:
+            raise ValueError("pre_quant_scale cannot be set to None.")
+        with torch.inference_mode(False):
+            self.register_buffer("_pre_quant_scale", torch.as_tensor(value).detach().to(torch.float32, copy=True))
+
     def set_range(self, amin: Tensor, amax: Tensor) -> None:
         if not bool((amax.isfinite() & amin.isfinite() & (amax >= 0)).all()):
             raise CalibrationError(f"{self.name}: amax must be finite and not negative.")
@@ -103,13 +122,18 @@ class TensorQuantizer(nn.Module):
             if state is not None and state.shape != shape:
                 state.data = state.new_zeros(shape)
 
+    def prepared(self, x: Tensor) -> Tensor:
+        """`x` after what is done to it in float, before it is rounded."""
+        scale = self.pre_quant_scale
+        return x if scale is None else x * scale.to(x.device, x.dtype)
+
     def arranged(self, x: Tensor) -> Tensor:
         """`x` in the order that `granularity` describes."""
-        return x if self.layout is None else channels_first(x, self.layout, self.axis == 1)
+        return x if self.layout is None else channels_first(x, self.layout, self.spec.axis == 1)
 
     def restored(self, x: Tensor) -> Tensor:
         """Undoes `arranged`."""
-        return x if self.layout is None else as_stored(x, self.layout, self.axis == 1)
+        return x if self.layout is None else as_stored(x, self.layout, self.spec.axis == 1)
 
     def grid(self, x: Tensor | None = None) -> Grid:
         """With scales shaped as `amax`. A dynamic quantizer needs the `arranged` tensor."""
@@ -133,6 +157,7 @@ class TensorQuantizer(nn.Module):
 
     def forward(self, x: Tensor, relu: bool = False) -> Tensor:
         """Quantizes `x`, or `relu(x)`. Its own unchanged output passes untouched, so a shared edge is done once."""
+        x = self.prepared(x)
         if not self.enabled or x.numel() == 0:
             return x.relu() if relu else x
         marking = self.layout is None and _can_mark()
@@ -145,9 +170,13 @@ class TensorQuantizer(nn.Module):
         return y
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if prefix + "_pre_quant_scale" in state_dict:
+            self.pre_quant_scale = state_dict[prefix + "_pre_quant_scale"].to(self._amax.device)
         stored = state_dict.get(prefix + "_amax")
         if stored is not None and self._amax.ndim == 0 and self.granularity.axis is not None:
             self._resize(stored.shape)  # its channels were unknown when it was made
+        elif stored is not None and stored.numel() == self._amax.numel():
+            state_dict[prefix + "_amax"] = stored.reshape(self._amax.shape)  # NVIDIA's tools keep it broadcastable
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         self.calibrated = not bool(self._amax.isnan().any())
 

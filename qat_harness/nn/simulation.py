@@ -115,7 +115,7 @@ class Simulation:
     def freeze(self, name: str, weight: Tensor, bias: Tensor | None) -> FrozenWeight:
         """The trained codes and scales. Folding changes only the scales, and the signs where a gain is negative."""
         quantizer, norm = self.quantizer(name), self.batch_norm
-        arranged = quantizer.arranged(self.to_quantize(name, weight))
+        arranged = quantizer.arranged(quantizer.prepared(self.to_quantize(name, weight)))
         grid = quantizer.grid(arranged)
         found = codes(arranged, quantizer.spread(grid, arranged))
         if norm is not None and simulated_gain(norm, quantizer.spec) is None:

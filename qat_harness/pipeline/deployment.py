@@ -126,7 +126,7 @@ def deploy_torch(stages: Stages, model: nn.Module, dense: Stage, folder: Path) -
 
 def deploy(stages: Stages, model: nn.Module, dense: Stage, folder: Path) -> dict[str, Any]:
     """A model that cannot be exported is labelled so, and keeps its simulated results."""
-    deployed = {}
+    deployed: dict[str, Any] = {}
     for name in stages.config.export:
         try:
             deployed[name] = {"onnx": deploy_onnx, "torch": deploy_torch}[name](stages, model, dense, folder)

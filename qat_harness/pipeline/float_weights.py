@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from qat_harness.checkpoint import FORMAT, read_tensors
 from qat_harness.errors import CheckpointError
-from qat_harness.sparsity.masks import adopt_masks
+from qat_harness.sparsity.masks import MaskKeeper, expect_masks
 
 _STATE_KEYS = ("state_dict", "model_state_dict", "state", "model")
 
@@ -47,8 +47,9 @@ def _without_prefix(state: dict[str, Any], own: dict[str, Any], path: Path) -> d
 
 def load_float_weights(model: nn.Module, path: Path) -> None:
     """Strictly, except that a tied weight may be stored under just one of its names."""
+    state = _without_prefix(_read(path), model.state_dict(), path)
+    expect_masks(model, state)
     own = model.state_dict(keep_vars=True)
-    state = adopt_masks(model, _without_prefix(_read(path), own, path))
     stored = {id(own[key]) for key in state if key in own}
     missing = [key for key, value in own.items() if id(value) not in stored and not key.endswith("num_batches_tracked")]
     problems = [f"it lacks {key!r}" for key in missing] + [
@@ -63,3 +64,4 @@ def load_float_weights(model: nn.Module, path: Path) -> None:
         more = f", and {len(problems) - 3} more differences" if len(problems) > 3 else ""
         raise CheckpointError(f"{path} does not fit the model: {'; '.join(problems[:3])}{more}.")
     model.load_state_dict(state, strict=False)
+    MaskKeeper(model).mask_weights()

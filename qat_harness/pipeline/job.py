@@ -43,7 +43,7 @@ def _logging_to(path: Path, console: Console) -> Iterator[None]:
     loggers += [logging.getLogger(), log := logging.getLogger("qat_harness")]
     saved = [(logger.handlers, logger.propagate) for logger in loggers]
 
-    def show(message: Any, category: type[Warning], *_: Any) -> None:
+    def show(message: Any, category: type[Warning], *_: Any, **__: Any) -> None:
         log.warning("%s: %s", category.__name__, message)
         if issubclass(category, HarnessWarning):
             console.print(f"Warning: {message}", style="yellow", markup=False)

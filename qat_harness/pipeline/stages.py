@@ -95,7 +95,7 @@ class Stages:
         bench = self.bench
 
         def make(advance: Advance) -> Artifact:
-            model = bench.model(parent and parent["model"])
+            model = bench.model(None if parent is None else parent["model"])
             if prepare is not None:
                 prepare(model)
             if recipe.epochs == 0:

@@ -87,7 +87,7 @@ class Workbench:
         model = _channels_last(model, example) if config.trainer.channels_last else model
         trial, sparsity = copy.deepcopy(model), config.sparsity
         if sparsity.pattern is not None:
-            prune(trial, **sparsity.pruning() | {"permute": False})
+            prune(trial, **sparsity.changed(permute=False).pruning())
             if not masked_weights(trial.modules()):
                 reasons = "; ".join(f"{plan.layer}: {plan.skipped}" for plan in mask_plans(trial)[:3])
                 raise ConfigError(f"sparsity would prune no layer ({reasons}). See sparsity.aligned and .include.")

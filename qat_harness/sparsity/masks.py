@@ -1,4 +1,7 @@
-"""Masks as buffers beside the weights, and the optimizer hooks that keep pruned weights at zero."""
+"""Masks as buffers beside the weights, and the optimizer hooks that keep pruned weights at zero.
+
+The buffers have apex's names, so state dicts and pruned models pass between the two in both directions.
+"""
 
 import re
 from collections.abc import Iterable
@@ -9,18 +12,33 @@ from torch import Tensor, nn
 
 from qat_harness.plan import MaskPlan, join
 
-MASK = "_sparsity_mask"  # after a weight's name: a bool buffer, true where the weight is kept
-PRUNED = "_pruned_values"  # after a weight's name: what pruning removed, if that was asked for
-LOADED = "loaded"  # in place of a pattern's name: the mask came with a checkpoint
+MASK = "__{}_mma_mask"  # a bool buffer, true where the weight is kept
+PRUNED = "__{}_mma_pruned_p"  # what pruning removed, if that was asked for
+LOADED = "loaded"  # in place of a pattern's name: the mask was made elsewhere
+_MASK_NAME = re.compile(MASK.format(r"(\w+)"))
+
+
+def is_mask_state(key: str) -> bool:
+    return key.endswith((MASK.partition("{}")[2], PRUNED.partition("{}")[2]))
+
+
+def _masks(layer: nn.Module) -> dict[str, Tensor]:
+    """By the weight's name."""
+    found = ((_MASK_NAME.fullmatch(name), mask) for name, mask in layer._buffers.items() if name.startswith("__"))
+    return {match[1]: mask for match, mask in found if match and mask is not None}
+
+
+def _plans(layer: nn.Module) -> dict[str, MaskPlan]:
+    foreign = {
+        weight: MaskPlan(layer="", weight=weight, pattern=LOADED, restorable=PRUNED.format(weight) in layer._buffers)
+        for weight in _masks(layer)
+    }
+    return foreign | layer.__dict__.get("_mask_plans", {})
 
 
 def mask_plans(model: nn.Module) -> tuple[MaskPlan, ...]:
     """Every weight that pruning looked at, skipped ones included. Records stay with their layers."""
-    return tuple(
-        plan.changed(layer=name)
-        for name, module in model.named_modules()
-        for plan in module.__dict__.get("_mask_plans", {}).values()
-    )
+    return tuple(plan.changed(layer=name) for name, module in model.named_modules() for plan in _plans(module).values())
 
 
 def record(layer: nn.Module, plan: MaskPlan) -> None:
@@ -28,39 +46,52 @@ def record(layer: nn.Module, plan: MaskPlan) -> None:
     layer.__dict__.setdefault("_mask_plans", {})[plan.weight] = plan
     if plan.skipped is None:
         weight = getattr(layer, plan.weight).detach()
-        if not hasattr(layer, plan.weight + MASK):
-            layer.register_buffer(plan.weight + MASK, torch.ones_like(weight, dtype=torch.bool))
-        if plan.restorable and not hasattr(layer, plan.weight + PRUNED):
-            layer.register_buffer(plan.weight + PRUNED, torch.zeros_like(weight))
+        if MASK.format(plan.weight) not in layer._buffers:
+            layer.register_buffer(MASK.format(plan.weight), torch.ones_like(weight, dtype=torch.bool))
+        if plan.restorable and pruned_values(layer, plan.weight) is None:
+            layer.register_buffer(PRUNED.format(plan.weight), torch.zeros_like(weight))
 
 
-def mask_of(layer: nn.Module, weight: str) -> tuple[Tensor | None, str | None]:
-    """A weight's mask and the name of its pattern, if it is pruned."""
-    mask = layer._buffers.get(weight + MASK)
-    return (None, None) if mask is None else (mask, layer.__dict__["_mask_plans"][weight].pattern)
+def mask_of(layer: nn.Module, weight: str) -> Tensor | None:
+    return layer._buffers.get(MASK.format(weight))
+
+
+def pattern_of(layer: nn.Module, weight: str) -> str | None:
+    return None if mask_of(layer, weight) is None else _plans(layer)[weight].pattern
+
+
+def pruned_values(layer: nn.Module, weight: str) -> Tensor | None:
+    return layer._buffers.get(PRUNED.format(weight))
 
 
 def forget_mask(layer: nn.Module, weight: str) -> None:
     layer.__dict__.get("_mask_plans", {}).pop(weight, None)
-    for suffix in (MASK, PRUNED):
-        layer._buffers.pop(weight + suffix, None)
+    for name in (MASK, PRUNED):
+        layer._buffers.pop(name.format(weight), None)
 
 
 def masked_weights(modules: Iterable[nn.Module]) -> list[tuple[Tensor, Tensor]]:
     """`(weight, mask)` pairs."""
-    return [
-        (getattr(module, name.removesuffix(MASK)), mask)
-        for module in modules
-        for name, mask in module._buffers.items()
-        if name.endswith(MASK) and mask is not None
-    ]
+    return [(getattr(module, name), mask) for module in modules for name, mask in _masks(module).items()]
+
+
+def expect_masks(model: nn.Module, state: dict[str, Any]) -> None:
+    """Gives the model a buffer for each mask in a state dict, so that loading it brings the masks along."""
+    own = dict(model.named_parameters(remove_duplicate=False))
+    for key in state:
+        path, _, name = key.rpartition(".")
+        if (found := _MASK_NAME.fullmatch(name)) and join(path, found[1]) in own:
+            restorable = join(path, PRUNED.format(found[1])) in state
+            record(
+                model.get_submodule(path), MaskPlan(layer=path, weight=found[1], pattern=LOADED, restorable=restorable)
+            )
 
 
 class MaskKeeper:
     """Masks the gradients before a step and the weights after it, whatever momentum or decay did in between."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.modules = list(model.modules())
+        self.modules = [module for module in model.modules() if module._parameters]
 
     @torch.no_grad()
     def mask_gradients(self, *_: Any) -> None:
@@ -79,23 +110,3 @@ def keep_masks(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
     keeper = MaskKeeper(model)
     optimizer.register_step_pre_hook(keeper.mask_gradients)
     optimizer.register_step_post_hook(keeper.mask_weights)
-
-
-def adopt_masks(model: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
-    """Gives the model the masks in a state dict, ours or apex's, and returns the rest, its weights masked."""
-    rest = dict(state)
-    for key, mask in state.items():
-        path, _, name = key.rpartition(".")
-        found = re.fullmatch(r"__(\w+)_mma_mask", name) or re.fullmatch(rf"(\w+){MASK}", name)
-        if not found or (weight := join(path, found[1])) not in state or weight not in model.state_dict():
-            continue
-        layer, mask = model.get_submodule(path), rest.pop(key).bool()
-        pruned = rest.pop(join(path, f"__{found[1]}_mma_pruned_p"), rest.pop(weight + PRUNED, None))
-        if mask.shape != getattr(layer, found[1]).shape:
-            continue  # loading its weight reports this
-        record(layer, MaskPlan(layer=path, weight=found[1], pattern=LOADED, restorable=pruned is not None))
-        getattr(layer, found[1] + MASK).copy_(mask)
-        if pruned is not None:
-            getattr(layer, found[1] + PRUNED).copy_(pruned * ~mask)
-        rest[weight] = rest[weight] * mask
-    return rest

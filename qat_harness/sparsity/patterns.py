@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +23,7 @@ def _transposable(m: int, n: int) -> list[tuple[int, ...]]:
     return [sum(tile, ()) for tile in tiles if all(sum(column) == n for column in zip(*tile, strict=True))]
 
 
-def _best(groups: Tensor, choices: list[tuple[int, ...]]) -> Tensor:
+def _best(groups: Tensor, choices: Sequence[tuple[int, ...]]) -> Tensor:
     """For each row of magnitudes, the choice that keeps the most."""
     table = torch.tensor(choices, dtype=torch.float32, device=groups.device)
     with torch.autocast(groups.device.type, enabled=False):

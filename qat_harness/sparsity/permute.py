@@ -41,7 +41,7 @@ def _same(found: list[Tensor], expected: list[Tensor]) -> bool:
 
 def permute_channels(model: nn.Module, plans: Sequence[MaskPlan], example_inputs: Any, effort: float) -> dict[str, str]:
     """In place. Says, for each layer that is to be pruned, what became of its input channels."""
-    if slots(model) or masked_weights(model.modules()):
+    if slots(model) or not all(mask.all() for _, mask in masked_weights(model.modules())):
         raise ConfigError("Channels can be permuted only in a float model with no masks: prune once, before quantize.")
     pruned = {plan.layer for plan in plans if plan.skipped is None}
     graph = observe(model, example_inputs)

@@ -14,7 +14,7 @@ from qat_harness.numerics.granularity import as_stored, channels_first
 from qat_harness.pattern import Pattern
 from qat_harness.plan import Layout, MaskPlan
 from qat_harness.sparsity.apex import apex_masks
-from qat_harness.sparsity.masks import MASK, PRUNED, mask_plans, record
+from qat_harness.sparsity.masks import MASK, mask_of, mask_plans, pruned_values, record
 from qat_harness.sparsity.patterns import mask_for
 from qat_harness.sparsity.permute import permute_channels
 
@@ -63,17 +63,17 @@ def set_masks(model: nn.Module, plans: Sequence[MaskPlan], choose: Callable[[Ten
     for plan in plans:
         layer = model.get_submodule(plan.layer)
         if plan.skipped is not None:
-            if not hasattr(layer, plan.weight + MASK):
+            if mask_of(layer, plan.weight) is None:
                 record(layer, plan)
             continue
         record(layer, plan)
-        weight, pruned, kind = getattr(layer, plan.weight), getattr(layer, plan.weight + PRUNED, None), kind_of(layer)
+        weight, pruned, kind = getattr(layer, plan.weight), pruned_values(layer, plan.weight), kind_of(layer)
         if id(weight) not in chosen:
             dense = weight.clone() if pruned is None else weight + pruned
-            layout = kind.weights(layer)[plan.weight] if kind else Layout()
+            layout = (kind.weights(layer) if kind else {}).get(plan.weight, Layout())
             chosen[id(weight)] = dense, as_stored(choose(channels_first(dense, layout)).bool(), layout)
         dense, mask = chosen[id(weight)]
-        getattr(layer, plan.weight + MASK).copy_(mask)
+        layer.get_buffer(MASK.format(plan.weight)).copy_(mask)
         weight.copy_(dense.masked_fill(~mask, 0))
         if pruned is not None:
             pruned.copy_(dense.masked_fill(mask, 0))
@@ -128,6 +128,6 @@ def restore_pruned(model: nn.Module) -> None:
     """Puts back the values that `prune(..., restorable=True)` removed. The masks then keep everything."""
     plans = _active(model)
     for plan in plans:
-        if not hasattr(model.get_submodule(plan.layer), plan.weight + PRUNED):
+        if pruned_values(model.get_submodule(plan.layer), plan.weight) is None:
             raise ConfigError(f"The pruned values of {plan.layer} were not kept. Prune with restorable=True.")
     set_masks(model, plans, torch.ones_like)

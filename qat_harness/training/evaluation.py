@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
-from torchmetrics import MeanMetric
+from torchmetrics import MeanMetric, Metric
 
 from qat_harness.errors import ConfigError
 from qat_harness.nn.calling import call, evaluating, named_tensors
@@ -19,7 +19,7 @@ def first_output(outputs: Any) -> Tensor:
     raise ConfigError(f"The model returned a {type(outputs).__name__} with no tensor in it.")
 
 
-def mean_metric(device: torch.device | None = None) -> MeanMetric:
+def mean_metric(device: torch.device | None = None) -> Metric:
     dtype = torch.float32 if device is not None and device.type == "mps" else torch.float64
     return MeanMetric(nan_strategy="disable", sync_on_compute=False).set_dtype(dtype).to(device)
 

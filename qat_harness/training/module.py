@@ -48,7 +48,7 @@ class QATModule(pl.LightningModule):
     ) -> None:
         super().__init__()
         self.model, self.task, self.prefix = model, task or Classification(), prefix
-        self._optimizer = {
+        self._optimizer: Any = {
             "sgd": partial(torch.optim.SGD, momentum=momentum, nesterov=momentum > 0),
             "adam": partial(torch.optim.Adam, betas=(momentum, 0.999)),
             "adamw": partial(torch.optim.AdamW, betas=(momentum, 0.999)),

@@ -25,7 +25,7 @@ Range = tuple[Tensor, Tensor]
 def observed_axes(model: nn.Module) -> dict[str, int | None]:
     """The slots that statistics are gathered for, and along which axis. Bit-widths and calibrators play no part."""
     found = slots(model).items()
-    return {slot: q.axis if q.static else None for slot, q in found if q.enabled and q.layout is None}
+    return {slot: q.spec.axis if q.takes_range else None for slot, q in found if q.enabled and q.layout is None}
 
 
 class _Collector:
@@ -50,12 +50,14 @@ class _Collector:
 class _Observer(nn.Module):
     """Stands in a quantizer's slot and lets everything through."""
 
-    def __init__(self, slot: str, axes: dict[str, int | None], collector: _Collector) -> None:
+    def __init__(
+        self, slot: str, quantizer: TensorQuantizer, axes: dict[str, int | None], collector: _Collector
+    ) -> None:
         super().__init__()
-        self.slot, self.axes, self.collector = slot, axes, collector
+        self.slot, self.prepared, self.axes, self.collector = slot, quantizer.prepared, axes, collector
 
     def forward(self, x: Tensor, relu: bool = False) -> Tensor:
-        x = x.relu() if relu else x
+        x = self.prepared(x.relu() if relu else x)
         if self.slot in self.axes and x.numel():
             self.collector.add(self.slot, self.axes[self.slot], x)
         return x
@@ -66,7 +68,7 @@ def collect(
 ) -> dict[str, Statistics]:
     """One pass over the batches with every quantizer off. Returns the statistics of each slot that was reached."""
     collector, axes = _Collector(histograms), observed_axes(model)
-    with evaluating(model), swapped(model, lambda slot, _: _Observer(slot, axes, collector)):
+    with evaluating(model), swapped(model, lambda slot, quantizer: _Observer(slot, quantizer, axes, collector)):
         for batch in batches:
             try:
                 (forward or call)(model, batch)
@@ -91,8 +93,8 @@ def _weight_ranges(model: nn.Module) -> dict[TensorQuantizer, Range]:
     for runner in runners(model).values():
         for name in runner.weights:
             quantizer = runner.quantizer(name)
-            if quantizer.static and quantizer not in ranges:
-                weight = runner.to_quantize(name, getattr(runner.layer, name))
+            if quantizer.takes_range and quantizer not in ranges:
+                weight = quantizer.prepared(runner.to_quantize(name, getattr(runner.layer, name)))
                 if not bool(weight.isfinite().all()):
                     raise CalibrationError(f"{quantizer.name}: the weight holds NaN or Inf.")
                 _check_sign(quantizer.name, quantizer.spec, weight)
@@ -117,9 +119,9 @@ def set_ranges(model: nn.Module, statistics: dict[str, Statistics]) -> None:
     ranges = _weight_ranges(model)
     for quantizer, stats in statistics_by_quantizer(model, statistics).items():
         _check_sign(quantizer.name, quantizer.spec, stats.low)
-        if quantizer.static:
+        if quantizer.takes_range:
             amin, amax = range_from_statistics(stats, quantizer.spec)
-            ranges[quantizer] = (amin[0], amax[0]) if quantizer.axis is None else (amin, amax)
+            ranges[quantizer] = (amin[0], amax[0]) if quantizer.spec.axis is None else (amin, amax)
     for quantizer, found in ranges.items():
         quantizer.set_range(*found)
     if missed := [quantizer.name for quantizer in quantizers(model) if quantizer.static and not quantizer.calibrated]:
@@ -138,6 +140,6 @@ def calibrate(model: nn.Module, batches: Iterable[Any], forward: Forward | None 
     """
     if isinstance(batches, Tensor):
         raise CalibrationError("`batches` is one tensor. Pass an iterable of batches, such as [x] or x.split(64).")
-    histograms = any(q.static and q.layout is None and q.spec.calibrator != "max" for q in quantizers(model))
+    histograms = any(q.takes_range and q.layout is None and q.spec.calibrator != "max" for q in quantizers(model))
     set_ranges(model, collect(model, batches, forward, histograms))
     return model

@@ -1,0 +1,1 @@
+"""Adapters that let scripts for NVIDIA's toolkits run on our core. See docs/porting.md."""

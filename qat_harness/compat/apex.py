@@ -1,0 +1,164 @@
+"""Stands in for `apex.contrib.sparsity.ASP`. As there, the class serves one model at a time; here it can move on."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from qat_harness.errors import ConfigError
+from qat_harness.nn.calling import call, evaluating
+from qat_harness.nn.registry import kind_of
+from qat_harness.nn.slots import slots
+from qat_harness.pattern import Pattern
+from qat_harness.plan import MaskPlan, join
+from qat_harness.sparsity.masks import LOADED, keep_masks, masked_weights, record
+from qat_harness.sparsity.patterns import mask_for
+from qat_harness.sparsity.permute import permute_channels
+from qat_harness.sparsity.prune import restore_pruned, set_masks
+
+__all__ = ["ASP"]
+
+_TORCH = torch.nn.modules  # `quant_modules.initialize` patches torch.nn, but not this
+_WHITELIST = (_TORCH.Linear, _TORCH.Conv1d, _TORCH.Conv2d, _TORCH.Conv3d, _TORCH.MultiheadAttention)
+_IMAGE_SIZES = (28, 32, 64, 224)
+
+
+def _guess_example(model: nn.Module) -> Tensor | None:
+    """A random input that suits the first layer and that the model takes. apex's API gives none."""
+    first: Any = next((each for each in model.modules() if isinstance(each, _WHITELIST[:4])), None)
+    if first is None:
+        return None
+    spatial = first.weight.ndim - 2
+    features = first.in_channels if spatial else first.in_features
+    for size in _IMAGE_SIZES if spatial in (1, 2) else _IMAGE_SIZES[:1]:
+        example = torch.randn(2, features, *[size] * spatial, generator=torch.Generator().manual_seed(0)).to(
+            first.weight
+        )
+        try:
+            with evaluating(model):
+                call(model, example)
+        except Exception:
+            continue
+        return example
+    return None
+
+
+class ASP:
+    _model: ClassVar[nn.Module | None] = None
+    _plans: ClassVar[list[MaskPlan]] = []
+    _choose: ClassVar[Any] = None
+    _verbosity: ClassVar[int] = 0
+    _permute: ClassVar[bool] = False
+
+    @classmethod
+    def _say(cls, level: int, message: str) -> None:
+        if cls._verbosity >= level:
+            print(f"[ASP] {message}")
+
+    @classmethod
+    def _current(cls) -> nn.Module:
+        if cls._model is None:
+            raise ConfigError("Call ASP.init_model_for_pruning first.")
+        return cls._model
+
+    @classmethod
+    def init_model_for_pruning(
+        cls,
+        model: nn.Module,
+        mask_calculator: str | Callable[[Tensor], Tensor] = "m4n2_1d",
+        verbosity: int = 3,
+        whitelist: Iterable[type] = _WHITELIST,
+        allowed_layer_names: Iterable[str] | None = None,
+        disallowed_layer_names: Iterable[str] = (),
+        allow_recompute_mask: bool = False,
+        custom_layer_dict: Mapping[type, Iterable[str]] | None = None,
+        allow_permutation: bool = True,
+    ) -> None:
+        """Gives each eligible weight a mask that keeps everything, so that a pruned checkpoint can be loaded next."""
+        pattern = Pattern.parse("m4n2_1d" if callable(mask_calculator) else mask_calculator)
+        custom, allowed = (
+            dict(custom_layer_dict or {}),
+            None if allowed_layer_names is None else set(allowed_layer_names),
+        )
+        types, refused, plans = (*whitelist, *custom), set(disallowed_layer_names), []
+        for name, module in model.named_modules():
+            if not issubclass(type(module), types) or name in refused or (allowed is not None and name not in allowed):
+                continue
+            kind = kind_of(module)
+            if type(module) not in custom and kind is None:
+                raise ConfigError(f"Don't know how to sparsify {type(module).__name__}: name it in custom_layer_dict.")
+            wanted = set(custom[type(module)] if type(module) in custom else kind.weights(module))  # type: ignore[union-attr]
+            for key, weight in module.named_parameters():
+                if key in wanted and weight.requires_grad:
+                    path, _, leaf = key.rpartition(".")
+                    skipped = (
+                        pattern.objection(len(weight), weight.shape[1], aligned=True)
+                        if weight.ndim > 1
+                        else "it is a vector"
+                    )
+                    named = LOADED if callable(mask_calculator) else pattern.name
+                    plans.append(
+                        MaskPlan(
+                            layer=join(name, path),
+                            weight=leaf,
+                            pattern=named,
+                            skipped=skipped,
+                            restorable=allow_recompute_mask,
+                        )
+                    )
+        cls._model, cls._plans, cls._verbosity = model, plans, verbosity
+        cls._choose = mask_calculator if callable(mask_calculator) else partial(mask_for, pattern)
+        cls._permute = allow_permutation and mask_calculator == "m4n2_1d"
+        for plan in plans:
+            record(model.get_submodule(plan.layer), plan)
+            where = f"{plan.layer}::{plan.weight}"
+            cls._say(
+                *(
+                    (1, f"Auto skipping pruning {where}: {plan.skipped}")
+                    if plan.skipped
+                    else (3, f"Sparsifying {where}")
+                )
+            )
+
+    @classmethod
+    def already_init_asp_model(cls) -> bool:
+        return cls._model is not None
+
+    @classmethod
+    def init_optimizer_for_pruning(cls, optimizer: torch.optim.Optimizer) -> None:
+        keep_masks(cls._current(), optimizer)
+
+    @classmethod
+    def is_sparsity_enabled(cls) -> bool:
+        return any(not bool(mask.all()) for _, mask in masked_weights(cls._current().modules()))
+
+    @classmethod
+    def compute_sparse_masks(cls) -> None:
+        model, notes = cls._current(), {}
+        if cls.is_sparsity_enabled():
+            if not all(plan.restorable for plan in cls._plans):
+                raise ConfigError("Unable to restore dense parameter because allow_recompute_mask == False")
+        elif cls._permute:
+            if (example := None if slots(model) else _guess_example(model)) is None:
+                cls._say(
+                    1, "Not permuting: that needs a float model whose input can be guessed. See qh.prune(permute=True)."
+                )
+            else:
+                notes = permute_channels(model, cls._plans, example, effort=1.0)
+        cls._permute = False  # a second order would no longer match the optimizer's state
+        set_masks(model, [plan.changed(permutation=notes.get(plan.layer, "")) for plan in cls._plans], cls._choose)
+        cls._say(2, f"Enabled sparsity for {sum(plan.skipped is None for plan in cls._plans)} weights")
+
+    @classmethod
+    def restore_pruned_weights(cls) -> None:
+        if cls.is_sparsity_enabled():
+            restore_pruned(cls._current())
+
+    @classmethod
+    def prune_trained_model(cls, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        whitelist = (_TORCH.Linear, _TORCH.Conv2d, _TORCH.MultiheadAttention)
+        cls.init_model_for_pruning(model, verbosity=2, whitelist=whitelist)
+        cls.init_optimizer_for_pruning(optimizer)
+        cls.compute_sparse_masks()

@@ -1,0 +1,32 @@
+"""Converting single modules, as ModelOpt's registry does."""
+
+from typing import Any
+
+from torch import nn
+
+from qat_harness.compat.pytorch_quantization.nn.modules._utils import attach_runner
+from qat_harness.compat.pytorch_quantization.nn.modules.tensor_quantizer import TensorQuantizer
+from qat_harness.compat.pytorch_quantization.tensor_quant import QuantDescriptor
+from qat_harness.nn.handlers import QuantizedForward
+from qat_harness.nn.registry import kind_of, subclass_for
+
+__all__ = ["QuantModuleRegistry", "TensorQuantizer"]
+
+
+class QuantModuleRegistry:
+    @staticmethod
+    def convert(module: Any) -> Any:
+        """In place. Norms and pools get an `input_quantizer`; convs and Linear a per-channel `weight_quantizer` too."""
+        kind, subclass = kind_of(module), subclass_for(module)
+        if hasattr(module, "input_quantizer"):
+            return module
+        if kind is None or not (kind.optional or subclass) or isinstance(module, nn.Embedding):
+            raise KeyError(f"{type(module).__name__} cannot be converted here. qh.quantize takes any model.")
+        module.input_quantizer = TensorQuantizer()
+        if subclass is None:
+            QuantizedForward(module)
+        else:
+            module.weight_quantizer = TensorQuantizer(QuantDescriptor(axis=kind.weights(module)["weight"].output_axis))
+            attach_runner(module)
+            module.__class__ = subclass
+        return module

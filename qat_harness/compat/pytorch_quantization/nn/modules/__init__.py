@@ -1,0 +1,1 @@
+"""The layers, in the modules where scripts look for them."""

@@ -1,0 +1,94 @@
+"""Descriptors and quantization functions. Here, as there, "scale" is `qmax / amax`: the reciprocal of the core's."""
+
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qat_harness.numerics.fake_quant import fake_quantize
+from qat_harness.numerics.integer import Grid, codes, grid_for
+from qat_harness.spec import QuantSpec
+
+
+@dataclass(frozen=True, eq=False)
+class QuantDescriptor:
+    """`axis` counts the tensor's dimensions as it is stored."""
+
+    num_bits: int = 8
+    name: str | None = None
+    _: KW_ONLY
+    fake_quant: bool = True
+    axis: int | tuple[int, ...] | None = None
+    amax: Any = None
+    learn_amax: bool = False
+    scale_amax: float | None = None
+    calib_method: str = "max"
+    unsigned: bool = False
+    narrow_range: bool = False
+
+    def __post_init__(self) -> None:
+        if type(self.num_bits) is not int:
+            raise TypeError(f"num_bits must be a positive integer, not {self.num_bits!r}.")
+        if not 2 <= self.num_bits <= 16:
+            raise ValueError(f"num_bits must be > 0, and here from 2 to 16, not {self.num_bits}.")
+        if self.learn_amax and self.axis is not None:
+            raise TypeError("axis is ignored and must be None when learn_amax is true.")
+        if self.calib_method not in ("max", "histogram"):
+            raise ValueError(f"calib_method must be 'max' or 'histogram', not {self.calib_method!r}.")
+        if self.amax is not None:
+            if not isinstance(self.amax, float | list | np.ndarray):
+                raise TypeError(f"amax must be float, list or ndarray, not {type(self.amax)}.")
+            object.__setattr__(self, "amax", np.array(self.amax, np.float32))
+
+    def dict(self) -> Any:
+        """The arguments that make an equal descriptor."""
+        given = {each.name: (getattr(self, each.name), each.default) for each in fields(self)}
+        given["amax"] = None if self.amax is None else self.amax.tolist(), None
+        return {
+            name: value for name, (value, default) in given.items() if value != default or name in ("num_bits", "name")
+        }
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, QuantDescriptor) and self.dict() == other.dict()
+
+
+ScaledQuantDescriptor = QuantDescriptor
+QUANT_DESC_8BIT_PER_TENSOR = QuantDescriptor()
+QUANT_DESC_UNSIGNED_8BIT_PER_TENSOR = QuantDescriptor(unsigned=True)
+QUANT_DESC_8BIT_LINEAR_WEIGHT_PER_ROW = QuantDescriptor(axis=0)
+QUANT_DESC_8BIT_CONV1D_WEIGHT_PER_CHANNEL = QuantDescriptor(axis=0)
+QUANT_DESC_8BIT_CONV2D_WEIGHT_PER_CHANNEL = QuantDescriptor(axis=0)
+QUANT_DESC_8BIT_CONV3D_WEIGHT_PER_CHANNEL = QuantDescriptor(axis=0)
+QUANT_DESC_8BIT_CONVTRANSPOSE1D_WEIGHT_PER_CHANNEL = QuantDescriptor(axis=1)
+QUANT_DESC_8BIT_CONVTRANSPOSE2D_WEIGHT_PER_CHANNEL = QuantDescriptor(axis=1)
+QUANT_DESC_8BIT_CONVTRANSPOSE3D_WEIGHT_PER_CHANNEL = QuantDescriptor(axis=1)
+
+
+def _grid(inputs: Tensor, amax: Any, num_bits: int, unsigned: bool, narrow_range: bool) -> Grid:
+    amax = torch.as_tensor(amax).detach().to(inputs.device, torch.float32)
+    if bool((amax < 0).any()):
+        raise ValueError("Negative values in amax")
+    if unsigned and bool((inputs < 0).any()):
+        raise TypeError("Negative values encountered in unsigned quantization.")
+    return grid_for(QuantSpec(num_bits=num_bits, unsigned=unsigned, narrow_range=narrow_range), amax)
+
+
+def fake_tensor_quant(
+    inputs: Tensor, amax: Any, num_bits: int = 8, unsigned: bool = False, narrow_range: bool = True
+) -> Tensor:
+    """`amax` broadcasts against `inputs`."""
+    return fake_quantize(inputs, _grid(inputs, amax, num_bits, unsigned, narrow_range))
+
+
+def tensor_quant(
+    inputs: Tensor, amax: Any, num_bits: int = 8, unsigned: bool = False, narrow_range: bool = True
+) -> tuple[Tensor, Tensor]:
+    """The codes, in the input's dtype and with its straight-through gradient, and the scale that made them."""
+    grid = _grid(inputs, amax, num_bits, unsigned, narrow_range)
+    scale = (1 / grid.scale).to(inputs.dtype)
+    if not bool(scale.isfinite().all()):
+        raise ValueError(f"scale is too large for FP16 with amax={amax}")
+    simulated = fake_quantize(inputs, grid)
+    return codes(inputs.detach(), grid).to(inputs.dtype) + (simulated - simulated.detach()), scale
