@@ -2,9 +2,9 @@
 defaults:
   - schema
   - _self_
-  - model: resnet8
-  - dataset: fashion_small
   - quant: int8_per_channel
+  - model: resnet8  # after quant, so that a pretrained model's learning rates beat a preset's
+  - dataset: fashion_small
   - sparsity: none
   - trainer: default
   - logger: wandb

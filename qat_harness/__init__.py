@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from qat_harness.analysis.comparison import summarize as summarize
     from qat_harness.analysis.describe import describe as describe
+    from qat_harness.analysis.mixed_precision import choose_bits as choose_bits
+    from qat_harness.analysis.sensitivity import sensitivity as sensitivity
     from qat_harness.analysis.table import load_results as load_results
     from qat_harness.checkpoint import load as load
     from qat_harness.checkpoint import save as save
@@ -26,6 +28,8 @@ _HOMES = {
     "HarnessError": "errors",
     "QuantConfig": "spec",
     "calibrate": "transform.calibrate",
+    "choose_bits": "analysis.mixed_precision",
+    "sensitivity": "analysis.sensitivity",
     "convert": "integer.convert",
     "find_permutation": "sparsity.search",
     "restore_pruned": "sparsity.prune",

@@ -13,12 +13,28 @@ from qat_harness.settings import Settings
 NumBits = Annotated[int, Field(ge=2, le=16)]
 Target = Literal["onnxruntime", "tensorrt", "layers"]
 Calibrator = Literal["max", "percentile", "mse", "entropy"]
+Format = Literal["int", "binary", "ternary", "fp8_e4m3", "fp8_e5m2", "mxfp8", "mxfp4", "nvfp4"]
+
+_SIGNED = {"symmetric": True, "unsigned": False, "narrow_range": True}
+_OWN_SCALES = {"dynamic": True, "learn_amax": False, "moving_average": None, "block_size": None}
+# The keys that each format decides for itself.
+_IMPLIED: dict[str, dict[str, Any]] = {
+    "int": {},
+    "binary": _SIGNED | _OWN_SCALES | {"num_bits": 2},  # a pruned weight is a third value
+    "ternary": _SIGNED | _OWN_SCALES | {"num_bits": 2},
+    "fp8_e4m3": _SIGNED | {"num_bits": 8},
+    "fp8_e5m2": _SIGNED | {"num_bits": 8},
+    "mxfp8": _SIGNED | _OWN_SCALES | {"num_bits": 8, "axis": None},
+    "mxfp4": _SIGNED | _OWN_SCALES | {"num_bits": 4, "axis": None},
+    "nvfp4": _SIGNED | {"num_bits": 4, "axis": None, "block_size": None},
+}
 
 
 class QuantSpec(Settings):
     """How one tensor is quantized."""
 
     enabled: bool = True
+    format: Format = "int"
     num_bits: NumBits = 8
     axis: Annotated[int, Field(ge=-5, le=4)] | None = None
     calibrator: Calibrator = "max"
@@ -29,19 +45,47 @@ class QuantSpec(Settings):
     dynamic: bool = False
     block_size: int | None = None  # -1: one block spans all input channels
     learn_amax: bool = False
+    moving_average: Annotated[float, Field(gt=0, le=1)] | None = None  # each training batch's share in the range
+    smooth: Annotated[float, Field(ge=0, le=1)] | None = None  # SmoothQuant's alpha, for the inputs of Linear layers
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_calibrator(cls, data: Any) -> Any:
+        if isinstance(data, Mapping) and data.get("calibrator") is None:
+            return dict(data) | {"calibrator": "mse" if data.get("learn_amax") is True else "max"}
+        return data
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.dynamic and self.learn_amax:
-            raise ValueError("a dynamic range cannot be learned: set dynamic or learn_amax to false")
+        if self.dynamic + self.learn_amax + (self.moving_average is not None) > 1:
+            raise ValueError("a range can be only one of dynamic, learned (learn_amax) and a moving_average")
+        if not self.integer and (self.learn_amax or self.calibrator in ("mse", "entropy")):
+            raise ValueError(f"{self.format} takes the max or percentile calibrator, and no learn_amax")
         if self.block_size is not None and self.block_size < 1 and self.block_size != -1:
             raise ValueError(f"block_size is {self.block_size}; it must be positive, -1 for whole rows, or null")
         return self
 
+    def overridden(self, changes: Mapping[str, Any], under: str = "") -> Self:
+        """As a rule leaves it. Like any learned range, one that the rule switches on starts from the MSE optimum."""
+        start = {"calibrator": None} if changes.get("learn_amax") and self.calibrator == "max" else {}
+        return self.parse(self.plain() | start | dict(changes), under) if changes else self
+
+    def settled(self) -> Self:
+        """With the keys that its format decides."""
+        return self.model_copy(update=_IMPLIED[self.format])
+
+    @property
+    def integer(self) -> bool:
+        return self.format in ("int", "binary", "ternary")
+
+    @property
+    def label(self) -> str:
+        return f"{'u' if self.unsigned else ''}int{self.num_bits}" if self.format == "int" else self.format
+
     @property
     def static_per_tensor(self) -> bool:
-        """Whether one fixed scale serves the tensor, as integer convolution kernels need of their input."""
-        return self.enabled and not self.dynamic and self.axis is None and self.block_size is None
+        """Whether one fixed scale serves integer codes, as integer convolution kernels need of their input."""
+        return self.enabled and self.integer and not self.dynamic and self.axis is None and self.block_size is None
 
 
 class Rule(Settings):
@@ -74,6 +118,10 @@ def check_roles(weight: QuantSpec, activation: QuantSpec, target: Target) -> Non
         )
     if weight.block_size is not None and weight.axis == 1:
         raise ConfigError("weight.block_size splits each output channel's inputs, so it cannot go with weight.axis=1")
+    if activation.format in ("binary", "ternary"):
+        raise ConfigError(f"activation.format is {activation.format}, which is a scheme for weights only")
+    if weight.smooth is not None:
+        raise ConfigError("weight.smooth: set activation.smooth, which scales the weight to match")
     if activation.enabled and not activation.dynamic and (activation.axis == 0 or activation.block_size is not None):
         raise ConfigError(
             "activation.axis=0 and activation.block_size depend on the batch: set activation.dynamic=true"
@@ -88,6 +136,7 @@ class QuantConfig(Settings):
 
     enabled: bool = True
     num_bits: NumBits = 8
+    first_last_bits: NumBits | None = None  # the first and the last layer get at least so many integer bits
     target: Target = "onnxruntime"
     weight: QuantSpec = Field(default_factory=QuantSpec)
     activation: QuantSpec = Field(default_factory=QuantSpec)
@@ -110,8 +159,8 @@ class QuantConfig(Settings):
     def _check(self) -> Self:
         check_roles(self.weight, self.activation, self.target)
         for index, rule in enumerate(self.rules):
-            weight = QuantSpec.parse(self.weight.plain() | rule.weight, f"rules.{index}.weight")
-            activation = QuantSpec.parse(self.activation.plain() | rule.activation, f"rules.{index}.activation")
+            weight = self.weight.overridden(rule.weight, f"rules.{index}.weight")
+            activation = self.activation.overridden(rule.activation, f"rules.{index}.activation")
             check_roles(weight, activation, self.target)
         return self
 
@@ -122,10 +171,10 @@ class QuantConfig(Settings):
 
     @classmethod
     def defaults(cls) -> dict[str, Any]:
-        """Every key with its default, each role's `num_bits` left to follow the shared one."""
+        """Every key with its default, each role's `num_bits` and `calibrator` left to follow other keys."""
         data = cls().plain()
         for role in _ROLE_DEFAULTS:
-            data[role]["num_bits"] = None
+            data[role] |= {"num_bits": None, "calibrator": None}
         return data
 
     @classmethod
@@ -134,7 +183,8 @@ class QuantConfig(Settings):
         presets = {path.stem: path for path in sorted((shipped("conf") / "quant").glob("*.yaml"))}
         if name.lower() not in presets:
             raise ConfigError(f"There is no preset {name!r}.{suggestion(name, presets)} Presets: {', '.join(presets)}.")
-        data = OmegaConf.merge(cls.defaults(), OmegaConf.load(presets[name.lower()]))
+        stored: Any = OmegaConf.load(presets[name.lower()])
+        data = OmegaConf.merge(cls.defaults(), stored.get("quant", stored))  # some also hold a recipe for `qat`
         for override in overrides:
             if "=" not in override:
                 raise ConfigError(f"The override {override!r} is not of the form key=value.")

@@ -13,7 +13,8 @@ from qat_harness.plan import display_name, join
 from qat_harness.sparsity.masks import MASK, mask_plans
 from qat_harness.transform.apply import plan_of
 
-_COLUMNS = "name kind status op num_bits axis unsigned calibrator amax shared_with pattern sparsity kernel reason"
+_COLUMNS = """name kind status op format num_bits axis unsigned calibrator amax shared_with
+    pattern sparsity kernel reason"""
 
 
 def _quantizer_rows(model: nn.Module) -> Iterator[dict[str, Any]]:
@@ -27,6 +28,7 @@ def _quantizer_rows(model: nn.Module) -> Iterator[dict[str, Any]]:
         missing = quantizer.static and amax is None
         yield row | {
             "status": "uncalibrated" if missing else "quantized",
+            "format": spec.format,
             "num_bits": spec.num_bits,
             "axis": spec.axis,
             "unsigned": bool(spec.unsigned),
@@ -50,7 +52,12 @@ def _mask_rows(model: nn.Module) -> Iterator[dict[str, Any]]:
 def _kernel_rows(model: nn.Module) -> Iterator[dict[str, Any]]:
     for name, packed, kernel in kernels(model):
         spec, form = packed.packing.spec, packed.packing.form
-        stored = {"num_bits": spec.num_bits, "axis": spec.axis, "pattern": None if form == "dense" else form}
+        stored = {
+            "format": spec.format,
+            "num_bits": spec.num_bits,
+            "axis": spec.axis,
+            "pattern": None if form == "dense" else form,
+        }
         yield {"name": name, "kind": "weight", "status": "packed", "kernel": kernel, "reason": ""} | stored
 
 

@@ -59,7 +59,8 @@ class ActivationHistograms:
         for at in np.unique(np.linspace(0, len(found) - 1, _STORED_HISTOGRAMS).round().astype(int)) if found else ():
             quantizer, stats = found[at]
             counts, edges = rebinned(*_magnitudes(stats), most=_STORED_BINS)
-            specs = {name: quantizer.spec.changed(calibrator=name) for name in get_args(Calibrator)}
+            names = get_args(Calibrator) if quantizer.spec.integer else ("max", "percentile")
+            specs = {name: quantizer.spec.changed(calibrator=name) for name in names}
             rows.append(
                 {
                     "name": quantizer.name,

@@ -17,6 +17,7 @@ from qat_harness.files import PathLike, replacing
 from qat_harness.integer.convert import packed_weights
 from qat_harness.nn.calling import named_tensors, tensors_in
 from qat_harness.nn.slots import quantizers
+from qat_harness.numerics.floats import BLOCKS
 from qat_harness.transform.apply import plan_of
 
 _LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, less room for the graph
@@ -56,6 +57,11 @@ class _Eager:
 def serialize(model: nn.Module, example_inputs: Any) -> bytes:
     if packed_weights(model):
         raise ExportError("This model is converted. Export the one that qh.convert was given.")
+    for quantizer in quantizers(model):
+        if quantizer.spec.format in BLOCKS:
+            raise ExportError(
+                f"{quantizer.name} is {quantizer.spec.format}, which is simulation-only: ONNX Runtime cannot run it."
+            )
     eager, plan = _Eager(model, example_inputs), plan_of(model)
     names = eager.output_names()
     example = eager.traceable_example()
@@ -98,7 +104,11 @@ def export_onnx(model: nn.Module, example_inputs: Any, path: PathLike) -> Path:
     graph, plan = serialize(model, example_inputs), plan_of(model)
     problems = [check(graph, model, example_inputs)]
     activations = [quantizer for quantizer in quantizers(model) if quantizer.layout is None]
-    if plan and plan.target == "tensorrt" and any(q.num_bits != 8 or not q.spec.static_per_tensor for q in activations):
+    if (
+        plan
+        and plan.target == "tensorrt"
+        and any(q.num_bits != 8 or q.spec.dynamic or q.granularity.axis is not None for q in activations)
+    ):
         problems.append("TensorRT takes only static, per-tensor, 8-bit activations: it will not accept this file.")
     with replacing(path) as scratch:
         scratch.write_bytes(graph)

@@ -24,6 +24,7 @@ _STORAGE = {  # (signed, unsigned) by width
     8: (np.int8, np.uint8),
     16: (np.int16, np.uint16),
 }
+_FLOAT8 = {"fp8_e4m3": ml_dtypes.float8_e4m3fn, "fp8_e5m2": ml_dtypes.float8_e5m2}
 _MOVES = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "MaxPool", "Identity"}
 # Between Q/DQ nodes, ONNX Runtime would quantize these on its own, in ways that training never simulated.
 _KEPT_FLOAT = {"Conv", "ConvTranspose", "Gemm", "Softmax"}
@@ -89,7 +90,8 @@ class _Expansion:
         spec, name, (low, high) = quantizer.spec, quantizer.name, code_range(quantizer.spec)
         # ONNX Runtime's x86 kernels want unsigned activations: the same codes, moved up by a zero point.
         offset = 128 if self.target != "tensorrt" and not spec.unsigned and spec.num_bits <= 8 else 0
-        dtype = _storage(spec.num_bits, bool(spec.unsigned or offset), narrowest=8)
+        offset *= spec.integer
+        dtype = _FLOAT8.get(spec.format) or _storage(spec.num_bits, bool(spec.unsigned or offset), narrowest=8)
         if spec.dynamic:
             if zero_point is None:
                 zero_point = self.op("Expand", self.constant("zero", 0, np.float32), self.op("Shape", scale))
@@ -103,7 +105,7 @@ class _Expansion:
             scale = self.constant(f"{name}.scale", grid.scale, np.float32)
             zero_point = self.constant(f"{name}.zero_point", zero + offset, dtype)
             relu: Any = x.producer()
-            if self.target == "onnxruntime" and spec.axis is None and (limit := _relu_limit(relu)) is not None:
+            if self.target == "onnxruntime" and spec.static_per_tensor and (limit := _relu_limit(relu)) is not None:
                 # The same as clamping the codes, and the operator before it can then be an integer one.
                 source, low, high = (
                     relu.inputs[0],
@@ -115,11 +117,12 @@ class _Expansion:
             assert x.shape is not None
             along["block_size"] = x.shape[along["axis"]] if spec.block_size == -1 else spec.block_size  # type: ignore[assignment]
         source = self.barrier(source) if _dequantized(source) and self._requantizes(source, scale) else source
-        stored = self.op("QuantizeLinear", source, scale, zero_point, **along)
-        stored = self._clipped(stored, low + offset, high + offset, dtype)
+        fenced = not spec.integer and self.target != "tensorrt"  # ONNX Runtime's fusions take every code for an integer
+        stored = self.op("QuantizeLinear", self.barrier(source) if fenced else source, scale, zero_point, **along)
+        stored = self._clipped(stored, low + offset, high + offset, dtype) if spec.integer else stored
         y = self.op("DequantizeLinear", stored, scale, zero_point, **along)
         y.producer().metadata_props[QUANTIZER_KEY] = name  # type: ignore[union-attr]
-        y = self.barrier(y) if along else y  # integer kernels take one activation scale
+        y = self.barrier(y) if along or fenced else y  # integer kernels take one activation scale
         self.quantized[x, index] = self.quantized[y, index] = y
         return y
 
@@ -141,8 +144,10 @@ class _Expansion:
 
     def _codes(self, name: str, spec: QuantSpec, codes: Tensor, widen: bool) -> tuple[ir.Value, Any]:
         """The stored codes and their type. Integer kernels need them widened, which a runtime does once, on loading."""
-        dtype, wide = (_storage(spec.num_bits, bool(spec.unsigned), narrowest) for narrowest in (4, 8))
-        stored = self.constant(f"{name}.codes", codes.to(torch.int32), dtype)
+        dtype, wide = (
+            _FLOAT8.get(spec.format) or _storage(spec.num_bits, bool(spec.unsigned), narrowest) for narrowest in (4, 8)
+        )
+        stored = self.constant(f"{name}.codes", codes.to(torch.int32) if spec.integer else codes, dtype)
         shared = bool(stored.uses())
         if widen and dtype is not wide:
             stored, dtype = self.op("Cast", stored, to=ir.DataType.from_numpy(np.dtype(wide))), wide
@@ -167,7 +172,7 @@ class _Expansion:
 
     @staticmethod
     def _fusable(spec: QuantSpec, x: ir.Value | None) -> bool:
-        kernel = spec.axis is None or (spec.axis == 0 and spec.symmetric)
+        kernel = spec.integer and (spec.axis is None or (spec.axis == 0 and spec.symmetric))
         return kernel and spec.block_size is None and spec.num_bits <= 8 and _dequantized(x)
 
     def weight(self, index: int, _float: ir.Value) -> ir.Value:
@@ -211,7 +216,7 @@ class _Expansion:
     def embedding(self, index: int, indices: ir.Value, table: ir.Value) -> ir.Value:
         weight = self.weights[index]
         spec, (codes, grid, _, _) = weight.quantizer.spec, weight.frozen
-        if spec.axis == 1 or spec.block_size is not None:
+        if spec.axis == 1 or spec.block_size is not None or not spec.integer:
             return self.op("Gather", self.weight(index, table), indices)
 
         def of_rows(name: str, each: Tensor) -> ir.Value:

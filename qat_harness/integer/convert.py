@@ -74,7 +74,7 @@ def _convert_layer(layer: Any, plan: LayerPlan, weights: dict[str, PackedWeight]
     # Attention with keys from elsewhere has other input quantizers than the one that an IntLinear takes over.
     gemm &= function in ("linear", "addmm", "multi_head_attention_forward") and not hasattr(layer, "key_quantizer")
     replaced = gemm and type(layer) is QuantLinear and not plan.weight_is_read and not hasattr(layer, SITE_HOLDER)
-    replaced &= not (layer._forward_hooks or layer._forward_pre_hooks)
+    replaced &= not (layer._forward_hooks or layer._forward_pre_hooks) and activation.smooth is None
     layer.packed = nn.ModuleDict(weights)
     for name, packed in weights.items() if gemm else ():
         layer.packed[name] = IntLinear(packed, activation, has_bias=replaced and layer.bias is not None)
@@ -141,6 +141,9 @@ def convert(model: nn.Module, *, semi_structured: bool = False) -> Any:
         raise ExportError("The model is already converted.")
     if plan is None and not semi_structured:
         raise ExportError("The model has no integer weights to convert to. Call qh.quantize and qh.calibrate first.")
+    for quantizer in quantizers(converted):
+        if not quantizer.spec.integer:
+            raise ExportError(f"{quantizer.name} is {quantizer.spec.format}, and qh.convert makes only integer models.")
     if plan is not None:
         static = [quantizer for quantizer in quantizers(converted) if quantizer.static]
         if static and not any(quantizer.calibrated for quantizer in static):

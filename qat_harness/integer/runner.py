@@ -55,6 +55,7 @@ class IntegerRunner(Simulation):
         kernel = self.layer.packed[name]
         if not isinstance(kernel, IntLinear):
             return super().linear(x, input_slot, name, weight, bias, rows)
+        x = self.layer.input_quantizer.prepared(x)
         y = kernel(x) if bias is None else kernel(x) + self.deployed_bias(weight, bias)
         return y if rows is None else y[..., rows]
 

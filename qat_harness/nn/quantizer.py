@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from qat_harness.errors import CalibrationError
-from qat_harness.numerics.fake_quant import fake_quantize
+from qat_harness.numerics import floats
+from qat_harness.numerics.fake_quant import SLACK, fake_quantize, straight_through
 from qat_harness.numerics.granularity import Granularity, as_stored, channels_first
-from qat_harness.numerics.integer import Grid, grid_for
+from qat_harness.numerics.integer import Grid, codes, grid_for
+from qat_harness.numerics.signs import signs
 from qat_harness.plan import Layout
 from qat_harness.spec import QuantSpec
 
@@ -44,7 +46,7 @@ class TensorQuantizer(nn.Module):
         channel_axis: int = -1,
     ) -> None:
         super().__init__()
-        self.spec = spec or QuantSpec()
+        self.spec = (spec or QuantSpec()).settled()
         self.name, self.layout, self.channel_axis = name, layout, channel_axis
         self.granularity = Granularity.of(self.spec, layout is not None, channel_axis)
         self.calibrated = False  # mirrors the buffers, so that a forward never waits for the device
@@ -139,6 +141,8 @@ class TensorQuantizer(nn.Module):
         """With scales shaped as `amax`. A dynamic quantizer needs the `arranged` tensor."""
         if self.spec.dynamic:
             assert x is not None
+            if self.spec.format in ("binary", "ternary"):
+                return Grid(signs(x, self.spec.format, self.granularity)[1], None, -1, 1)
             low, high = self.granularity.extremes(x.detach())
             return grid_for(self.spec, torch.maximum(high, -low) if self.spec.symmetric else high, low)
         if not self.calibrated:
@@ -155,6 +159,33 @@ class TensorQuantizer(nn.Module):
         zero_point = None if grid.zero_point is None else self.granularity.spread(grid.zero_point, x)
         return Grid(self.granularity.spread(grid.scale, x), zero_point, grid.qmin, grid.qmax)
 
+    def codes(self, x: Tensor, grid: Grid) -> Tensor:
+        """What the `arranged` tensor is stored as: whole numbers or FP8 values, in float32."""
+        name, grid = self.spec.format, self.spread(grid, x)
+        if name in floats.ELEMENTS:
+            return floats.rounded(x.float() / grid.scale, floats.ELEMENTS[name])
+        return codes(x, grid) if name == "int" else signs(x, name, self.granularity)[0]
+
+    def _quantized(self, x: Tensor, relu: bool) -> Tensor:
+        if self.spec.format == "int":
+            return fake_quantize(x, self.spread(self.grid(x), x), relu)
+        x = x.relu() if relu else x
+        plain = x.detach().float()
+        grid = self.grid(plain)
+        if self.spec.format in floats.BLOCKS:
+            axis = self.channel_axis if self.layout is None else 1
+            return straight_through(x, floats.block_scaled(plain, self.spec.format, axis, grid.scale))
+        scale = self.spread(grid, plain).scale
+        inside = None if self.spec.dynamic else plain.abs() <= scale * (grid.qmax * SLACK)
+        return straight_through(x, self.codes(plain, grid) * scale, inside)
+
+    @torch.no_grad()
+    def _follow(self, x: Tensor, share: float) -> None:
+        low, high = self.granularity.extremes(x)
+        self._amax.lerp_(torch.maximum(high, -low) if self._amin is None else high, share)
+        if self._amin is not None:
+            self._amin.lerp_(low, share)
+
     def forward(self, x: Tensor, relu: bool = False) -> Tensor:
         """Quantizes `x`, or `relu(x)`. Its own unchanged output passes untouched, so a shared edge is done once."""
         x = self.prepared(x)
@@ -164,7 +195,9 @@ class TensorQuantizer(nn.Module):
         if marking and not relu and _MARK in x.__dict__ and x.__dict__[_MARK] == (id(self), x._version):
             return x
         arranged = self.arranged(x)
-        y = self.restored(fake_quantize(arranged, self.spread(self.grid(arranged), arranged), relu))
+        if self.spec.moving_average is not None and self.training and self.calibrated:
+            self._follow(arranged.relu() if relu else arranged, self.spec.moving_average)
+        y = self.restored(self._quantized(arranged, relu))
         if marking:
             y.__dict__[_MARK] = (id(self), y._version)
         return y
@@ -198,4 +231,4 @@ class TensorQuantizer(nn.Module):
         else:
             state = f"amax={amax.item():.4g}" if amax.numel() == 1 else f"amax={amax.min():.4g}..{amax.max():.4g}"
         shared = f"axis={self.axis}" if self.spec.block_size is None else f"block_size={self.spec.block_size}"
-        return f"{'u' if self.spec.unsigned else ''}int{self.num_bits}, {shared}, {state}"
+        return f"{self.spec.label}, {shared}, {state}"

@@ -18,7 +18,6 @@ from qat_harness.nn.folding import (
 from qat_harness.nn.frames import Function
 from qat_harness.nn.quantizer import TensorQuantizer
 from qat_harness.numerics.granularity import as_stored, channels_first
-from qat_harness.numerics.integer import codes
 from qat_harness.plan import Layout
 
 
@@ -57,6 +56,18 @@ class Simulation:
         """The tensor that the weight's quantizer is given."""
         gain = simulated_gain(self.batch_norm, self.quantizer(name).spec)
         return weight if gain is None else scaled_outputs(weight, self.weights[name], gain)
+
+    def arranged(self, name: str, weight: Tensor) -> Tensor:
+        """The tensor that is rounded, in its quantizer's order."""
+        quantizer = self.quantizer(name)
+        return quantizer.arranged(quantizer.prepared(self.to_quantize(name, weight)))
+
+    def stored(self, name: str, arranged: Tensor) -> Tensor:
+        """Undoes `arranged`."""
+        quantizer = self.quantizer(name)
+        weight, gain = quantizer.restored(arranged), simulated_gain(self.batch_norm, quantizer.spec)
+        weight = weight if quantizer.pre_quant_scale is None else weight / quantizer.pre_quant_scale
+        return weight if gain is None else scaled_outputs(weight, self.weights[name], 1 / gain)
 
     def weight(self, name: str, weight: Tensor) -> Tensor:
         quantizer = self.quantizer(name)
@@ -102,7 +113,7 @@ class Simulation:
         with torch.no_grad():
             deployed, input_scale = folded_bias(norm, bias), self.layer.input_quantizer.grid().scale
             assert deployed is not None
-            arranged = quantizer.arranged(self.to_quantize("weight", weight)) if quantizer.spec.dynamic else None
+            arranged = self.arranged("weight", weight) if quantizer.spec.dynamic else None
             grid = quantizer.grid(arranged)
             step = input_scale * fitting_scale(deployed, input_scale, self._folded_scale(quantizer, grid.scale))
             moved = (deployed / step).round() * step - deployed
@@ -115,9 +126,9 @@ class Simulation:
     def freeze(self, name: str, weight: Tensor, bias: Tensor | None) -> FrozenWeight:
         """The trained codes and scales. Folding changes only the scales, and the signs where a gain is negative."""
         quantizer, norm = self.quantizer(name), self.batch_norm
-        arranged = quantizer.arranged(quantizer.prepared(self.to_quantize(name, weight)))
+        arranged = self.arranged(name, weight)
         grid = quantizer.grid(arranged)
-        found = codes(arranged, quantizer.spread(grid, arranged))
+        found = quantizer.codes(arranged, grid)
         if norm is not None and simulated_gain(norm, quantizer.spec) is None:
             found *= _per_output(torch.where(gain_of(norm) < 0, -1, 1), found)
         grid, bias = grid._replace(scale=self._folded_scale(quantizer, grid.scale)), folded_bias(norm, bias)

@@ -1,9 +1,9 @@
 """Finding a model's quantizers, and standing something else in their slots for a while."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
-from torch import nn
+from torch import Tensor, nn
 
 from qat_harness.nn.quantizer import TensorQuantizer
 
@@ -34,3 +34,19 @@ def swapped(model: nn.Module, stand_in: Callable[[str, TensorQuantizer], nn.Modu
     finally:
         for slot, quantizer in originals.items():
             model.set_submodule(slot, quantizer)
+
+
+class Bypass(nn.Module):
+    """Stands in a quantizer's slot, and rounds nothing."""
+
+    def __init__(self, quantizer: TensorQuantizer) -> None:
+        super().__init__()
+        self.prepared = quantizer.prepared
+
+    def forward(self, x: Tensor, relu: bool = False) -> Tensor:
+        return self.prepared(x.relu() if relu else x)
+
+
+def bypassed(model: nn.Module) -> AbstractContextManager[None]:
+    """The model computes in float until the block ends."""
+    return swapped(model, lambda _, quantizer: Bypass(quantizer))

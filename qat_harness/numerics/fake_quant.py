@@ -9,7 +9,7 @@ from qat_harness.numerics import fused
 from qat_harness.numerics.integer import Grid, codes, values
 
 # `amax / (amax / qmax)` can round to just above `qmax`, and the value that set the range is inside it.
-_SLACK = 1 + 2**-21
+SLACK = 1 + 2**-21
 
 
 def _plain(x: Tensor, grid: Grid, relu: bool, masked: bool, sloped: bool) -> fused.Result:
@@ -18,8 +18,8 @@ def _plain(x: Tensor, grid: Grid, relu: bool, masked: bool, sloped: bool) -> fus
     if not masked:
         return y, None, None
     steps, zero_point = x / grid.scale, 0 if grid.zero_point is None else grid.zero_point
-    above = steps > 0 if relu else steps >= (grid.qmin - zero_point) * _SLACK
-    inside = above & (steps <= (grid.qmax - zero_point) * _SLACK)
+    above = steps > 0 if relu else steps >= (grid.qmin - zero_point) * SLACK
+    inside = above & (steps <= (grid.qmax - zero_point) * SLACK)
     return y, inside, (y / grid.scale).round_() - torch.where(inside, steps, 0) if sloped else None
 
 
@@ -59,3 +59,12 @@ def fake_quantize(x: Tensor, grid: Grid, relu: bool = False) -> Tensor:
     if torch.is_grad_enabled() and (x.requires_grad or grid.scale.requires_grad):
         return _FakeQuantize.apply(x, *grid, relu)
     return _forward(x, grid, relu, False, False)[0].to(x.dtype)
+
+
+def straight_through(x: Tensor, quantized: Tensor, inside: Tensor | None = None) -> Tensor:
+    """`quantized`, in the dtype of `x` and with its gradient, everywhere or only `inside`."""
+    quantized = quantized.to(x.dtype)
+    if not (torch.is_grad_enabled() and x.requires_grad):
+        return quantized
+    passed = x if inside is None else torch.where(inside, x, 0)
+    return quantized + (passed - passed.detach())

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from qat_harness.numerics.floats import largest
 from qat_harness.spec import QuantSpec
 
 # Keeps the scale of an all-zero tensor positive, and the product of two scales a normal float32.
@@ -21,6 +22,8 @@ class Grid(NamedTuple):
 
 
 def code_range(spec: QuantSpec) -> tuple[int, int]:
+    if not spec.integer:
+        return -largest(spec.format), largest(spec.format)
     if spec.unsigned:
         return 0, 2**spec.num_bits - 1
     qmax = 2 ** (spec.num_bits - 1) - 1

@@ -7,9 +7,10 @@ from pydantic import ConfigDict, Field, field_validator, model_validator
 from qat_harness.errors import suggestion
 from qat_harness.pattern import Pattern
 from qat_harness.settings import Settings
-from qat_harness.spec import QuantConfig
+from qat_harness.spec import NumBits, QuantConfig
 
 Positive = Annotated[int, Field(gt=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
 Text = Annotated[str, Field(coerce_numbers_to_str=True)]
 
 
@@ -89,6 +90,13 @@ class Training(Settings):
 
 class QatConfig(Training):
     amax_lr: Annotated[float, Field(ge=0)] | None = None
+    freeze_after: Share | None = None  # of the steps
+    distill: Share = 0.0  # of the loss
+    temperature: float = Field(1.0, gt=0)
+    reestimate_bn: int = Field(0, ge=0)  # batches
+    log_oscillation: bool = False
+    dampening: float = Field(0.0, ge=0)
+    freeze_oscillating: Annotated[float, Field(gt=0, lt=1)] | None = None  # reversals in a step
 
 
 class SparsityConfig(Training):
@@ -116,6 +124,21 @@ class SparsityConfig(Training):
 
 class CalibrationConfig(Settings):
     batches: Positive = 8
+    adaround: int = Field(0, ge=0)  # steps for each layer
+    bias_correction: bool = False
+
+
+class SensitivityConfig(Settings):
+    enabled: bool = False
+    batches: Positive = 2
+    average_bits: Annotated[float, Field(ge=2, le=16)] | None = None
+    choices: tuple[NumBits, ...] = Field((2, 3, 4, 5, 6, 8), min_length=2)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.average_bits is not None and self.average_bits < min(self.choices):
+            raise ValueError(f"average_bits is below the narrowest of the choices, {min(self.choices)}")
+        return self
 
 
 class TrainerConfig(Settings):
@@ -154,6 +177,7 @@ class RunConfig(Settings):
     sparsity: SparsityConfig = Field(default_factory=SparsityConfig)
     quant: QuantConfig = Field(default_factory=QuantConfig)
     calibration: CalibrationConfig = Field(default_factory=CalibrationConfig)
+    sensitivity: SensitivityConfig = Field(default_factory=SensitivityConfig)
     qat: QatConfig = Field(default_factory=QatConfig)
     trainer: TrainerConfig = Field(default_factory=TrainerConfig)
     logger: LoggerConfig = Field(default_factory=LoggerConfig)

@@ -6,20 +6,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from omegaconf import OmegaConf
 from pytorch_lightning.loggers import Logger
 
+from qat_harness.analysis.mixed_precision import choose_bits
 from qat_harness.analysis.ranges import ActivationHistograms, amax_table
 from qat_harness.analysis.size import theoretical_size
 from qat_harness.checkpoint import save
+from qat_harness.files import write_text
 from qat_harness.pipeline.cache import Cache
 from qat_harness.pipeline.config import Training
 from qat_harness.pipeline.deployment import deploy
 from qat_harness.pipeline.progress import Bars
-from qat_harness.pipeline.stages import Stages
+from qat_harness.pipeline.stages import Stage, Stages
 from qat_harness.pipeline.tracking import log_summary
 from qat_harness.pipeline.workbench import Workbench
 from qat_harness.report.plots import write_plots
 from qat_harness.results import Result
+from qat_harness.spec import QuantConfig
 from qat_harness.training.callbacks import log_amax
 from qat_harness.training.histograms import log_histograms
 
@@ -31,6 +35,16 @@ def _environment(bench: Workbench) -> dict[str, Any]:
     return {"python": platform.python_version(), **packages, **machine, "threads": torch.get_num_threads()}
 
 
+def _mixed(stages: Stages, source: Stage, folder: Path) -> QuantConfig:
+    """The run's `quant` with a rule for each layer's weight bits, which is also written as a preset."""
+    quant, wanted = stages.config.quant, stages.config.sensitivity
+    assert wanted.average_bits is not None
+    rules = choose_bits(stages.sensitivity(source, quant, wanted.choices), wanted.average_bits)
+    mixed = quant.plain() | {"rules": [*quant.plain()["rules"], *rules]}
+    write_text(folder / "quant" / "mixed_precision.yaml", OmegaConf.to_yaml(mixed))
+    return QuantConfig.parse(mixed)
+
+
 def run(bench: Workbench, folder: Path, logger: Logger, bars: Bars) -> Result:
     config = bench.config
     stages = Stages(
@@ -38,20 +52,22 @@ def run(bench: Workbench, folder: Path, logger: Logger, bars: Bars) -> Result:
     )
     done = {"float": (last := stages.float())}
     repeated: dict[str, Training] = {}
-    histograms = []
+    details: Result = {"histograms": []}
     if config.sparsity.pattern is not None:
         done["sparse"], repeated["sparse"] = (last := stages.sparse(last)), config.sparsity
     if config.quant.quantizes:
-        model = stages.quantized(last)
-        statistics = stages.statistics(last, model)
-        done["ptq"] = last = stages.ptq(last, model, statistics)
+        quant = _mixed(stages, last, folder) if config.sensitivity.average_bits is not None else config.quant
+        if config.sensitivity.enabled:
+            details["sensitivity"] = stages.sensitivity(last, quant).to_dict("records")
+        last, statistics = stages.ptq(last, quant)
+        done["ptq"] = last
         model = bench.model(last["model"])
         activations = ActivationHistograms(model, statistics)
-        histograms = activations.summary()
+        details["histograms"] = activations.summary()
         log_histograms(logger, {f"activations/{name}": each for name, each in activations.whole().items()}, 0)
         log_amax([logger], model, 0)
         if config.qat.epochs:
-            done["qat"], repeated["qat"] = (last := stages.qat(last)), config.qat
+            done["qat"], repeated["qat"] = (last := stages.qat(last, done["float"])), config.qat
     done["control"] = stages.control(done["float"], repeated)
 
     model = bench.model(last["model"]).eval()
@@ -64,8 +80,7 @@ def run(bench: Workbench, folder: Path, logger: Logger, bars: Bars) -> Result:
         "deployed": deploy(stages, model, done["float"], folder),
         "size": theoretical_size(model),
         "amax": amax_table(model),
-        "histograms": histograms,
-    }
+    } | details
     write_plots(folder / "plots", result)
     log_summary(logger, result)
     return result

@@ -2,15 +2,17 @@
 
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+import pandas as pd
 import pytorch_lightning as pl
 from pytorch_lightning.loggers import Logger
 from torch import nn
 
+from qat_harness.analysis.sensitivity import sensitivity
 from qat_harness.checkpoint import snapshot
 from qat_harness.data.base import digest
 from qat_harness.numerics.statistics import Statistics
@@ -20,15 +22,28 @@ from qat_harness.pipeline.fingerprint import state_digest
 from qat_harness.pipeline.progress import Advance, Bars
 from qat_harness.pipeline.workbench import Workbench
 from qat_harness.sparsity.prune import prune
+from qat_harness.spec import QuantConfig
 from qat_harness.training.callbacks import KeepMasks, LogAmax, RecomputeMasks
 from qat_harness.training.evaluation import evaluate
 from qat_harness.training.fitting import fit, seed_all
 from qat_harness.training.module import QATModule
+from qat_harness.training.oscillation import Oscillation
+from qat_harness.training.settling import Freeze, ReestimateBatchNorm
 from qat_harness.transform.apply import quantize
-from qat_harness.transform.calibrate import collect, observed_axes, set_ranges
+from qat_harness.transform.calibrate import collect, observed_axes, refine, set_ranges
+from qat_harness.transform.smoothing import smooth, smoothed_layers
 
 # Raise a stage's version when a change to the code changes what it makes.
-VERSIONS = {"float": 1, "sparse": 1, "control": 1, "statistics": 1, "ptq": 1, "qat": 1, "float_export": 1}
+VERSIONS = {
+    "float": 1,
+    "sparse": 1,
+    "control": 1,
+    "statistics": 1,
+    "ptq": 1,
+    "qat": 1,
+    "float_export": 1,
+    "sensitivity": 1,
+}
 
 
 @dataclass(frozen=True)
@@ -88,7 +103,8 @@ class Stages:
         like: str | None = None,
         settings: Any = None,
         prepare: Callable[[nn.Module], object] | None = None,
-        callbacks: tuple[pl.Callback, ...] = (),
+        callbacks: Sequence[pl.Callback] = (),
+        teacher: Stage | None = None,
         **module_options: Any,
     ) -> Stage:
         """`like` names the stage whose batches this one repeats. `settings` are those of `prepare` and `callbacks`."""
@@ -101,6 +117,8 @@ class Stages:
             if recipe.epochs == 0:
                 return self._scored(model)
             options = recipe.model_dump(exclude={"epochs"}) | module_options
+            if teacher is not None:
+                options["teacher"] = bench.model(teacher["model"])
             outcome = fit(
                 QATModule(model, bench.task, prefix=f"{name}/", **options),
                 (bench.data.train, bench.data.val),
@@ -148,29 +166,70 @@ class Stages:
         }
         return Stage(steps[-1].artifact | totals, all(step.cached for step in extra or steps))
 
-    def quantized(self, source: Stage) -> nn.Module:
-        return quantize(self.bench.model(source["model"]), self.config.quant, self.bench.example)
+    def _inputs(self, name: str, count: int) -> Iterator[Any]:
+        """Calibration batches, the same ones for the same `name`."""
+        seed_all(self._seed(name))
+        return (self.bench.task.split(batch)[0] for batch in islice(self.bench.data.calibration, count))
 
-    def statistics(self, source: Stage, model: nn.Module) -> dict[str, Statistics]:
-        bench, count = self.bench, self.config.calibration.batches
+    def _statistics(self, source: Stage, model: nn.Module) -> dict[str, Statistics]:
+        count, smoothed = self.config.calibration.batches, smoothed_layers(model)
+        if smoothed:
+            smooth(model, self._inputs("statistics", count))
 
         def make(_: Advance) -> Artifact:
-            found = collect(model, (bench.task.split(batch)[0] for batch in islice(bench.data.calibration, count)))
+            found = collect(model, self._inputs("statistics", count))
             return {"slots": {slot: statistics.tensors() for slot, statistics in found.items()}}
 
-        stage = self.run("statistics", {"parent": source["id"], "batches": count, "axes": observed_axes(model)}, make)
-        return {slot: Statistics(**tensors) for slot, tensors in stage["slots"].items()}
+        inputs = {"parent": source["id"], "batches": count, "axes": observed_axes(model), "smoothed": smoothed}
+        return {slot: Statistics(**tensors) for slot, tensors in self.run("statistics", inputs, make)["slots"].items()}
 
-    def ptq(self, source: Stage, model: nn.Module, statistics: dict[str, Statistics]) -> Stage:
+    def _quantized(self, source: Stage, quant: QuantConfig) -> tuple[nn.Module, dict[str, Statistics], dict[str, Any]]:
+        """The model with no ranges yet, its statistics, and the key of the two."""
+        model = quantize(self.bench.model(source["model"]), quant, self.bench.example)
+        statistics = self._statistics(source, model)
+        gathered = digest(*(tensor for each in statistics.values() for tensor in each.tensors().values()))
+        return model, statistics, {"parent": source["id"], "statistics": gathered, "quant": quant.plain()}
+
+    def sensitivity(self, source: Stage, quant: QuantConfig, num_bits: Sequence[int] = ()) -> pd.DataFrame:
+        (model, statistics, key), count = self._quantized(source, quant), self.config.sensitivity.batches
+
         def make(_: Advance) -> Artifact:
             set_ranges(model, statistics)
+            return {
+                "rows": sensitivity(model, self._inputs("sensitivity", count), num_bits=num_bits).to_dict("records")
+            }
+
+        return pd.DataFrame(self.run("sensitivity", key | {"batches": count, "num_bits": num_bits}, make)["rows"])
+
+    def ptq(self, source: Stage, quant: QuantConfig) -> tuple[Stage, dict[str, Statistics]]:
+        (model, statistics, key), settings = self._quantized(source, quant), self.config.calibration
+
+        def make(_: Advance) -> Artifact:
+            set_ranges(model, statistics)
+            if settings.adaround or settings.bias_correction:
+                batches = list(self._inputs("statistics", settings.batches))
+                refine(model, batches, None, settings.adaround, settings.bias_correction)
             return self._scored(model)
 
-        gathered = digest(*(tensor for each in statistics.values() for tensor in each.tensors().values()))
-        return self.run(
-            "ptq", {"parent": source["id"], "statistics": gathered, "quant": self.config.quant.plain()}, make
-        )
+        return self.run("ptq", key | {"calibration": settings.plain()}, make), statistics
 
-    def qat(self, calibrated: Stage) -> Stage:
+    def qat(self, calibrated: Stage, dense: Stage) -> Stage:
         qat = self.config.qat
-        return self._train("qat", qat.recipe(), calibrated, callbacks=(LogAmax(),), amax_lr=qat.amax_lr)
+        callbacks: list[pl.Callback] = [LogAmax()]
+        if qat.freeze_after is not None:
+            callbacks.append(Freeze(qat.freeze_after))
+        if qat.log_oscillation or qat.dampening or qat.freeze_oscillating:
+            callbacks.append(Oscillation(qat.dampening, qat.freeze_oscillating))
+        if qat.reestimate_bn:
+            callbacks.append(ReestimateBatchNorm(self.bench.data.calibration, qat.reestimate_bn))
+        return self._train(
+            "qat",
+            qat.recipe(),
+            calibrated,
+            settings=[qat.plain(), dense["id"]],
+            callbacks=callbacks,
+            teacher=dense if qat.distill else None,
+            amax_lr=qat.amax_lr,
+            distill=qat.distill,
+            temperature=qat.temperature,
+        )

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from qat_harness.analysis.comparison import labels, summarize, varying
 from qat_harness.files import write_text
-from qat_harness.report.plots import amax_figure, histograms_figure
+from qat_harness.report.plots import amax_figure, histograms_figure, sensitivity_figure
 from qat_harness.report.sweep_plots import bits_figure, pareto_figure
 from qat_harness.report.sweep_table import caption, cells, failures
 from qat_harness.results import FILE, read_result
@@ -38,6 +38,7 @@ def _details(runs: pd.DataFrame, summary: pd.DataFrame) -> list[dict[str, Any]]:
         if amax:
             figures = {
                 "amax": _image(amax_figure(amax)),
+                "sensitivity": result.get("sensitivity") and _image(sensitivity_figure(result["sensitivity"])),
                 "histograms": histograms and _image(histograms_figure(histograms)),
             }
             details.append({"title": f"#{number}: {row['setting']}"} | figures)

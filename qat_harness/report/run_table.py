@@ -51,6 +51,10 @@ def print_run(console: Console, result: Result) -> None:
         table.add_row(f"deployed ({name})", *cells, style="bold")
     console.print(table)
     remarks = [remark for name, each in result["deployed"].items() for remark in _remarks(name, each)]
+    if "ptq" in stages and (bits := result["config"]["quant"].get("first_last_bits")):
+        remarks.append(
+            f"The first and the last layer keep {bits} bits, unless a rule says otherwise (quant.first_last_bits)."
+        )
     if result["size"]["sparsity"]:
         remarks.append(
             f"{result['size']['sparsity']:.1%} of the parameters are pruned. Packed, the model would take "

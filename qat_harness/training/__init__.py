@@ -2,6 +2,20 @@
 
 from qat_harness.training.callbacks import Calibrate, KeepMasks, LogAmax, RecomputeMasks
 from qat_harness.training.module import QATModule
+from qat_harness.training.oscillation import Oscillation
+from qat_harness.training.settling import Freeze, ReestimateBatchNorm
 from qat_harness.training.tasks import CausalLM, Classification, Task
 
-__all__ = ["Calibrate", "CausalLM", "Classification", "KeepMasks", "LogAmax", "QATModule", "RecomputeMasks", "Task"]
+__all__ = [
+    "Calibrate",
+    "CausalLM",
+    "Classification",
+    "Freeze",
+    "KeepMasks",
+    "LogAmax",
+    "Oscillation",
+    "QATModule",
+    "RecomputeMasks",
+    "ReestimateBatchNorm",
+    "Task",
+]

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from qat_harness.errors import RunError
 from qat_harness.training.module import QATModule
+from qat_harness.training.steps import ends_epoch
 
 _STEPS_BETWEEN_CHECKS = 20  # reading the loss waits for the device
 
@@ -80,11 +81,7 @@ class _Watch(pl.Callback):
 
     def on_train_batch_end(self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self.unchecked.append((trainer.global_step, outputs["loss"]))
-        if (
-            len(self.unchecked) == _STEPS_BETWEEN_CHECKS
-            or trainer.is_last_batch
-            or batch_idx + 1 == trainer.num_training_batches
-        ):
+        if len(self.unchecked) == _STEPS_BETWEEN_CHECKS or ends_epoch(trainer, batch_idx):
             for step, loss in self.unchecked:
                 if not math.isfinite(loss.item()):
                     raise RunError(

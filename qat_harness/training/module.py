@@ -8,7 +8,7 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor, nn
 
-from qat_harness.nn.calling import split_inputs
+from qat_harness.nn.calling import call, split_inputs
 from qat_harness.nn.slots import quantizers
 from qat_harness.training.evaluation import first_output, mean_metric
 from qat_harness.training.tasks import Classification, Task
@@ -28,8 +28,9 @@ def _lr_factor(schedule: str, warmup: float, steps: float, step: int) -> float:
 class QATModule(pl.LightningModule):
     """Trains `model` on `task`. Quantize and prune it first: Lightning builds the optimizer before callbacks run.
 
-    `warmup` is a share of all steps. Learned ranges get `amax_lr` and no weight decay. Metrics are logged as
-    `{prefix}train_loss`, `{prefix}val_loss` and `{prefix}val_{task.metric}`.
+    `warmup` is a share of all steps. Learned ranges get `amax_lr` and no weight decay. With a `teacher`, the share
+    `distill` of the loss comes from imitating it. Metrics are logged as `{prefix}train_loss`, `{prefix}val_loss` and
+    `{prefix}val_{task.metric}`.
     """
 
     def __init__(
@@ -44,6 +45,9 @@ class QATModule(pl.LightningModule):
         schedule: Literal["constant", "linear", "cosine"] = "cosine",
         warmup: float = 0.0,
         amax_lr: float | None = None,
+        teacher: nn.Module | None = None,
+        distill: float = 0.5,
+        temperature: float = 1.0,
         prefix: str = "",
     ) -> None:
         super().__init__()
@@ -55,6 +59,8 @@ class QATModule(pl.LightningModule):
         }[optimizer]
         self._lr, self._weight_decay, self._amax_lr = lr, weight_decay, lr if amax_lr is None else amax_lr
         self._schedule = partial(_lr_factor, schedule, warmup)
+        self._teachers = [] if teacher is None else [teacher]  # in a list, so that it is neither trained nor saved
+        self._distill, self._temperature = distill, temperature
         self._score, self._loss = mean_metric(), mean_metric()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -64,11 +70,19 @@ class QATModule(pl.LightningModule):
         args, kwargs = split_inputs(inputs)
         return first_output(self(*args, **kwargs))
 
+    def on_train_start(self) -> None:
+        for teacher in self._teachers:
+            teacher.to(self.device).eval()
+
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         inputs, targets = self.task.split(batch)
+        with torch.no_grad():
+            taught = [first_output(call(teacher, inputs)) for teacher in self._teachers]
         output = self._output(inputs)
         with torch.autocast(self.device.type, enabled=False):
             loss = self.task.loss(output, targets)
+            for wanted in taught:
+                loss = loss.lerp(self.task.imitation_loss(output, wanted, self._temperature), self._distill)
         self.log(f"{self.prefix}train_loss", loss, on_step=False, on_epoch=True, batch_size=len(output))
         return loss
 

@@ -13,6 +13,12 @@ from qat_harness.errors import DataError
 _LABEL_KEYS = ("labels", "label", "target", "targets")
 
 
+def _divergence(output: Tensor, teacher: Tensor, temperature: float, axis: int) -> Tensor:
+    """Kullback-Leibler, between softened predictions, scaled so that its gradient does not shrink with temperature."""
+    own, wanted = ((logits / temperature).log_softmax(axis) for logits in (output, teacher))
+    return F.kl_div(own, wanted, reduction="none", log_target=True).sum(axis).mean() * temperature**2
+
+
 class Task(ABC):
     """Subclass this, and pass it as `task._target_`. `output` is always the model's first output tensor, in float32."""
 
@@ -39,6 +45,10 @@ class Task(ABC):
         """The metric, from that average."""
         return mean_score
 
+    def imitation_loss(self, output: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+        """What distillation minimises."""
+        return F.mse_loss(output, teacher)
+
     def agrees(self, output: Tensor, other: Tensor) -> Tensor:
         """For each prediction, whether two outputs make the same one."""
         return output.argmax(-1) == other.argmax(-1)
@@ -54,6 +64,9 @@ class Classification(Task):
 
     def scores(self, output: Tensor, targets: Tensor) -> Tensor:
         return output.argmax(1) == targets
+
+    def imitation_loss(self, output: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+        return _divergence(output, teacher, temperature, 1)
 
     def agrees(self, output: Tensor, other: Tensor) -> Tensor:
         return output.argmax(1) == other.argmax(1)
@@ -75,6 +88,9 @@ class CausalLM(Task):
 
     def scores(self, output: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(output.flatten(0, 1), targets.flatten(), reduction="none")[targets.flatten() != -100]
+
+    def imitation_loss(self, output: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+        return _divergence(output, teacher, temperature, -1)
 
     def summarize(self, mean_score: float) -> float:
         return math.exp(min(mean_score, 700))

@@ -1,5 +1,6 @@
 """Calibration in two steps: gather statistics from the float model, then pick each range from them."""
 
+import copy
 import warnings
 import weakref
 from collections.abc import Iterable
@@ -8,16 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qat_harness.errors import CalibrationError, HarnessWarning
+from qat_harness.errors import CalibrationError, ConfigError, HarnessWarning
 from qat_harness.nn.calling import Forward, call, evaluating
 from qat_harness.nn.quantizer import TensorQuantizer
 from qat_harness.nn.simulation import runners
-from qat_harness.nn.slots import quantizers, slots, swapped
+from qat_harness.nn.slots import Bypass, quantizers, slots, swapped
 from qat_harness.numerics.calibrators import range_from_statistics, range_from_values
 from qat_harness.numerics.granularity import Granularity
 from qat_harness.numerics.statistics import Statistics
 from qat_harness.plan import display_name
 from qat_harness.spec import QuantSpec
+from qat_harness.transform.adaround import learn_rounding
+from qat_harness.transform.bias_correction import correct_biases
+from qat_harness.transform.smoothing import smooth, smoothed_layers
 
 Range = tuple[Tensor, Tensor]
 
@@ -47,17 +51,15 @@ class _Collector:
         self.statistics[slot] = found if before is None else before + found
 
 
-class _Observer(nn.Module):
-    """Stands in a quantizer's slot and lets everything through."""
-
+class _Observer(Bypass):
     def __init__(
         self, slot: str, quantizer: TensorQuantizer, axes: dict[str, int | None], collector: _Collector
     ) -> None:
-        super().__init__()
-        self.slot, self.prepared, self.axes, self.collector = slot, quantizer.prepared, axes, collector
+        super().__init__(quantizer)
+        self.slot, self.axes, self.collector = slot, axes, collector
 
     def forward(self, x: Tensor, relu: bool = False) -> Tensor:
-        x = self.prepared(x.relu() if relu else x)
+        x = super().forward(x, relu)
         if self.slot in self.axes and x.numel():
             self.collector.add(self.slot, self.axes[self.slot], x)
         return x
@@ -88,19 +90,22 @@ def _check_sign(name: str, spec: QuantSpec, low: Tensor) -> None:
         )
 
 
+def weight_range(quantizer: TensorQuantizer, arranged: Tensor) -> Range:
+    if not bool(arranged.isfinite().all()):
+        raise CalibrationError(f"{quantizer.name}: the weight holds NaN or Inf.")
+    _check_sign(quantizer.name, quantizer.spec, arranged)
+    rows = quantizer.granularity.rows(arranged)
+    amin, amax = range_from_values(rows.reshape(-1, rows.shape[-1]), quantizer.spec)
+    return amin.view(rows.shape[:-1]), amax.view(rows.shape[:-1])
+
+
 def _weight_ranges(model: nn.Module) -> dict[TensorQuantizer, Range]:
     ranges = {}
     for runner in runners(model).values():
         for name in runner.weights:
             quantizer = runner.quantizer(name)
             if quantizer.takes_range and quantizer not in ranges:
-                weight = quantizer.prepared(runner.to_quantize(name, getattr(runner.layer, name)))
-                if not bool(weight.isfinite().all()):
-                    raise CalibrationError(f"{quantizer.name}: the weight holds NaN or Inf.")
-                _check_sign(quantizer.name, quantizer.spec, weight)
-                rows = quantizer.granularity.rows(quantizer.arranged(weight))
-                amin, amax = range_from_values(rows.reshape(-1, rows.shape[-1]), quantizer.spec)
-                ranges[quantizer] = amin.view(rows.shape[:-1]), amax.view(rows.shape[:-1])
+                ranges[quantizer] = weight_range(quantizer, runner.arranged(name, getattr(runner.layer, name)))
     return ranges
 
 
@@ -132,14 +137,41 @@ def set_ranges(model: nn.Module, statistics: dict[str, Statistics]) -> None:
         )
 
 
-def calibrate(model: nn.Module, batches: Iterable[Any], forward: Forward | None = None) -> Any:
+def refine(model: nn.Module, batches: list[Any], forward: Forward | None, adaround: int, bias_correction: bool) -> None:
+    """What can be done for a calibrated model without labels."""
+    reference = copy.deepcopy(model)
+    if adaround:
+        learn_rounding(model, batches, forward, reference, adaround)
+    if bias_correction:
+        correct_biases(model, batches, forward, reference)
+
+
+def calibrate(
+    model: nn.Module,
+    batches: Iterable[Any],
+    forward: Forward | None = None,
+    *,
+    adaround: int = 0,
+    bias_correction: bool = False,
+) -> Any:
     """Sets every static quantizer's range, each with its own calibrator, and returns the model.
 
     Each batch is a tensor, a tuple of arguments or a dict of keywords. For any other shape pass
     `forward(model, batch)`. BatchNorm statistics and train flags stay as they are.
+
+    `adaround` learns each layer's rounding in so many steps, and changes its weight. `bias_correction` changes its
+    bias, or the mean of the BatchNorm that folds into it. These two and `activation.smooth` hold the batches in memory.
     """
     if isinstance(batches, Tensor):
         raise CalibrationError("`batches` is one tensor. Pass an iterable of batches, such as [x] or x.split(64).")
+    if type(adaround) is not int or adaround < 0:
+        raise ConfigError(f"adaround is {adaround!r}; it must be a number of steps, such as 500, or 0 for none.")
+    refined, smoothed = adaround or bias_correction, smoothed_layers(model)
+    batches = list(batches) if refined or smoothed else batches
+    if smoothed:
+        smooth(model, batches, forward)
     histograms = any(q.takes_range and q.layout is None and q.spec.calibrator != "max" for q in quantizers(model))
     set_ranges(model, collect(model, batches, forward, histograms))
+    if refined:
+        refine(model, list(batches), forward, adaround, bias_correction)
     return model

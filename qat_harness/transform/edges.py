@@ -39,7 +39,7 @@ class Edges:
 
         first: dict[Hashable, str] = {}
         for slot, demand in self.demands.items():
-            for value in demand.values if demand.spec.enabled else ():
+            for value in demand.values if demand.spec.enabled and demand.spec.smooth is None else ():
                 if demand.spec.static_per_tensor:
                     key: Hashable = (value.source if value.source in self.produced else value, demand.spec)
                 else:

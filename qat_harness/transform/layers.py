@@ -37,7 +37,10 @@ class Layer:
 
 def has_integer_kernel(weight: QuantSpec, activation: QuantSpec) -> bool:
     """Whether 8-bit integer convolution kernels can compute with such operands."""
-    if not (weight.enabled and activation.static_per_tensor) or max(weight.num_bits, activation.num_bits) > 8:
+    if (
+        not (weight.enabled and weight.integer and activation.static_per_tensor)
+        or max(weight.num_bits, activation.num_bits) > 8
+    ):
         return False
     return weight.block_size is None and (weight.axis is None or (weight.axis == 0 and weight.symmetric))
 
@@ -93,7 +96,9 @@ def choose_layers(
             notes.append(Note(name=name, kind="layer", op=type(module).__name__, treatment="float", reason=reason))
             continue
         if any(node.derived_weight for node in calls[name]):  # only its forward knows the tensor to be quantized
-            weight = weight.changed(dynamic=True, learn_amax=False)
+            weight = weight.changed(dynamic=True, learn_amax=False, moving_average=None)
+        if activation.smooth is not None and (own_arithmetic or kind.functions[0] not in ("linear", "addmm")):
+            activation = activation.changed(smooth=None)
         method: Literal["subclass", "intercept", "wrap"] = "subclass" if subclass_for(module) else "intercept"
         layer = Layer(
             name, module, kind, weights, weight, activation, "wrap" if own_arithmetic else method, calls[name]

@@ -23,7 +23,7 @@ _CONTAINERS = nn.Sequential | nn.ModuleList | nn.ModuleDict | nn.ParameterList |
 
 def _edge_spec(activation: QuantSpec) -> QuantSpec:
     """For the edges that a target needs beside the layers' inputs."""
-    return activation.changed(num_bits=8, unsigned=None if activation.unsigned else activation.unsigned)
+    return activation.changed(num_bits=8, smooth=None, unsigned=None if activation.unsigned else activation.unsigned)
 
 
 def _final_consumers(value: Value) -> list[Node | None]:
@@ -38,7 +38,8 @@ def _final_consumers(value: Value) -> list[Node | None]:
 class _Placement:
     def __init__(self, model: nn.Module, config: QuantConfig, graph: Graph) -> None:
         self.model, self.target, self.graph = model, config.target, graph
-        choices = resolve(model, config)
+        ran = [node.layer for node in graph.nodes if node.layer is not None]
+        choices = resolve(model, config, ends=ran[:1] + ran[-1:])
         self.layers, self.layer_notes = choose_layers(model, config.target, choices, graph)
         self.choices = resolve_operations(model, choices)
         self.regions = Regions(graph, config.target, self.layers, self.choices)
@@ -75,6 +76,7 @@ class _Placement:
         after = layer.calls[0].outputs[0].only_consumer if len(layer.calls) == 1 else None
         after = after.outputs[0].only_consumer if after is not None and after.op == "relu" else after
         fed = self.layers.get(after.layer) if after is not None and after.layer and after.op == "linear" else None
+        fed = fed if fed and fed.activation.smooth is None else None
         readers = [user for name in layer.weights for user in self.readers[id(layer.module._parameters.get(name))]]
         return LayerPlan(
             name=layer.name,
@@ -143,7 +145,7 @@ class _Placement:
         consumers = [node and self.layers.get(node.layer) for node in _final_consumers(value)]  # type: ignore[arg-type]
         asked = {layer.activation if isinstance(layer, Layer) else None for layer in consumers}
         spec = asked.pop() if len(asked) == 1 else None
-        if spec is None or not spec.static_per_tensor or spec.num_bits > 8:
+        if spec is None or not spec.static_per_tensor or spec.num_bits > 8 or spec.smooth is not None:
             spec = _edge_spec(activation)
         self.edges.produced.add(value)
         if end.layer is not None:
@@ -162,7 +164,8 @@ class _Placement:
             for name, attribute in slot_names(layer.weights).items():
                 slot, layout = join(layer.name, attribute), layer.weights[name]
                 stored = layer.module._parameters.get(name)
-                key = (slot if stored is None or spec.dynamic else id(stored), spec, layout, layer.batch_norm)
+                own = stored is None or spec.dynamic or layer.activation.smooth is not None
+                key = (slot if own else id(stored), spec, layout, layer.batch_norm)
                 arranged = channels_first(getattr(layer.module, name).to("meta"), layout, spec.axis == 1)
                 shape = () if spec.dynamic else tuple(granularity.rows(arranged).shape[:-1])
                 slots = (*shared[key].slots, slot) if key in shared else (slot,)

@@ -1,5 +1,6 @@
 """Resolves `quant.rules` to the settings of each module."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from torch import nn
@@ -36,8 +37,18 @@ def _priorities(rule: Rule, modules: dict[str, nn.Module], aliases: dict[str, li
     return {name: -1 for name in modules if typed.intersection(lineage(name))}
 
 
-def resolve(model: nn.Module, config: QuantConfig) -> dict[str, Choice]:
-    """A choice for every module. Rules apply from the weakest to the strongest, each changing only the keys it has."""
+def _widened(spec: QuantSpec, num_bits: int) -> QuantSpec:
+    """For the first and the last layer."""
+    if spec.settled().num_bits >= num_bits:
+        return spec
+    return spec.changed(format="int", num_bits=num_bits, block_size=spec.block_size if spec.dynamic else None)
+
+
+def resolve(model: nn.Module, config: QuantConfig, ends: Collection[str] = ()) -> dict[str, Choice]:
+    """A choice for every module. Rules apply from the weakest to the strongest, each changing only the keys it has.
+
+    `ends` names the first and the last layer. Any rule beats `first_last_bits`.
+    """
     modules = dict(model.named_modules())
     first_name = {module: name for name, module in modules.items()}
     aliases: dict[str, list[str]] = {name: [] for name in modules}
@@ -52,16 +63,17 @@ def resolve(model: nn.Module, config: QuantConfig) -> dict[str, Choice]:
     for name in modules:
         optional = name in kinds and kinds[name].optional
         enabled, weight, activation = config.enabled and not optional, config.weight, config.activation
+        if name in ends and config.first_last_bits is not None:
+            weight, activation = (_widened(spec, config.first_last_bits) for spec in (weight, activation))
         for _, index in sorted((each[name], index) for index, each in enumerate(reached) if name in each):
             rule = config.rules[index]
             if optional and rule.enabled is not False:
                 enabled = enabled or (aimed_at_optional[index] and bool(rule.enabled or rule.activation))
             elif rule.enabled is not None:
                 enabled = rule.enabled
-            weight = weight.changed(**rule.weight) if rule.weight else weight
-            activation = activation.changed(**rule.activation) if rule.activation else activation
+            weight, activation = weight.overridden(rule.weight), activation.overridden(rule.activation)
         check_roles(weight, activation, config.target)
-        choices[name] = Choice(enabled, weight, activation)
+        choices[name] = Choice(enabled, weight.settled(), activation.settled())
     if config.rules and not config.enabled and not any(choice.enabled for choice in choices.values()):
         raise ConfigError("quant.enabled is false and no rule enables a layer. Add `enabled: true` to a rule.")
     return choices

@@ -1,0 +1,15 @@
+# @package _global_
+# W2A2 with learned ranges. The first and the last layer stay at 8 bits. docs/low-bit.md measures this recipe.
+quant:
+  num_bits: 2
+  first_last_bits: 8
+  weight:
+    axis: 0
+    narrow_range: false
+    learn_amax: true
+  activation:
+    learn_amax: true
+
+qat:
+  lr: 2.0e-3
+  amax_lr: 1.0e-2

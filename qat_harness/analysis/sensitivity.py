@@ -1,0 +1,117 @@
+"""Which layer hurts: each layer's weights, and its inputs, quantized alone in the float model."""
+
+import copy
+import math
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import pandas as pd
+from torch import Tensor, nn
+
+from qat_harness.errors import CalibrationError, ConfigError
+from qat_harness.nn.calling import Forward, call, evaluating, tensors_in
+from qat_harness.nn.frames import in_frame
+from qat_harness.nn.quantizer import TensorQuantizer
+from qat_harness.nn.simulation import Simulation, runners
+from qat_harness.nn.slots import Bypass, bypassed, swapped
+from qat_harness.plan import join
+from qat_harness.transform.calibrate import weight_range
+
+_INPUT_SLOTS = ("input_quantizer", "key_quantizer", "value_quantizer")
+_COLUMNS = ("layer", "kind", "num_bits", "elements", "tied_to", "sqnr_db", "output_change")
+
+
+class _Energy:
+    """Sums of squares: of a signal, and of the error made in it."""
+
+    def __init__(self) -> None:
+        self.signal = self.noise = 0.0
+
+    def add(self, exact: Tensor, found: Tensor) -> None:
+        kept = exact.isfinite()  # masked logits are infinite
+        self.signal += float(exact.float().where(kept, 0).square().sum())
+        self.noise += float((found.float() - exact.float()).where(kept, 0).square().sum())
+
+    @property
+    def ratio(self) -> float:
+        return self.noise / max(self.signal, 1e-30)
+
+
+def _stand_in(filled: dict[str, TensorQuantizer], energy: _Energy, slot: str, own: TensorQuantizer) -> nn.Module:
+    if slot not in filled:
+        return Bypass(own)
+    measured = copy.deepcopy(filled[slot]).eval()  # a shared quantizer must be active in this slot only
+    measured.register_forward_hook(lambda _, args, y: in_frame({}, lambda: energy.add(own.prepared(args[0]), y)))
+    return measured
+
+
+def _with_bits(runner: Simulation, name: str, num_bits: int) -> TensorQuantizer:
+    """A calibrated twin of a weight's quantizer."""
+    own = runner.quantizer(name)
+    twin = TensorQuantizer(own.spec.changed(format="int", num_bits=num_bits), name=own.name, layout=own.layout)
+    weight = getattr(runner.layer, name).detach()
+    if own.pre_quant_scale is not None:
+        twin.pre_quant_scale = own.pre_quant_scale
+    if twin.to(weight.device).static:
+        twin.set_range(*weight_range(twin, runner.arranged(name, weight)))
+    return twin
+
+
+def _trials(model: nn.Module, num_bits: Sequence[int]) -> list[tuple[dict[str, Any], dict[str, TensorQuantizer]]]:
+    """Each row's description, and the slots that are filled for it."""
+    trials = []
+    first_user: dict[int, str] = {}
+    for layer, runner in runners(model).items():
+        names = [name for name in runner.weights if runner.quantizer(name).enabled]
+        weights = [getattr(runner.layer, name) for name in names]
+        for bits in (num_bits or [None]) if names else ():
+            filled = {
+                join(layer, runner.slots[name]): runner.quantizer(name)
+                if bits is None
+                else _with_bits(runner, name, bits)
+                for name in names
+            }
+            tied = first_user.setdefault(id(runner.layer._parameters.get(names[0], runner)), layer)
+            row = {
+                "kind": "weight",
+                "elements": sum(map(Tensor.numel, weights)),
+                "tied_to": tied if tied != layer else None,
+            }
+            trials.append(({"layer": layer} | row, filled))
+        inputs = {join(layer, slot): getattr(runner.layer, slot, None) for slot in _INPUT_SLOTS}
+        if filled := {slot: quantizer for slot, quantizer in inputs.items() if quantizer and quantizer.enabled}:
+            trials.append(({"layer": layer, "kind": "activation"}, filled))
+    return trials
+
+
+def sensitivity(
+    model: nn.Module, batches: Iterable[Any], forward: Forward | None = None, *, num_bits: Sequence[int] = ()
+) -> pd.DataFrame:
+    """Two rows for each layer of a calibrated model: only its `weight` quantized, and only its `activation`.
+
+    `sqnr_db` is the signal-to-noise ratio of the quantized tensor. `output_change` is the error in the model's first
+    output, as a share of its norm. With `num_bits`, each weight gets a row for each of those widths, as `choose_bits`
+    needs. It runs the batches once for each row.
+    """
+    if not runners(model):
+        raise ConfigError("The model has no quantized layer. Call qh.quantize and qh.calibrate first.")
+    if isinstance(batches, Tensor) or not (batches := list(batches)):
+        raise CalibrationError("`batches` must hold at least one batch, as [x] does.")
+
+    def outputs() -> Iterable[Tensor]:
+        return (tensors_in((forward or call)(model, batch))[0] for batch in batches)
+
+    trials, rows = _trials(model, num_bits), []
+    with evaluating(model):
+        with bypassed(model):
+            exact = list(outputs())
+        for row, filled in trials:
+            local, final = _Energy(), _Energy()
+            with swapped(model, partial(_stand_in, filled, local)):
+                for expected, found in zip(exact, outputs(), strict=True):
+                    final.add(expected, found)
+            sqnr = -10 * math.log10(local.ratio) if local.ratio else math.inf if local.signal else math.nan
+            bits = next(iter(filled.values())).num_bits
+            rows.append(row | {"num_bits": bits, "sqnr_db": sqnr, "output_change": math.sqrt(final.ratio)})
+    return pd.DataFrame(rows, columns=_COLUMNS).astype({"elements": "Int64"})

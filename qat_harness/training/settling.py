@@ -1,0 +1,66 @@
+"""Callbacks that let a quantized model settle: freezing its ranges and BatchNorm, and estimating BatchNorm anew."""
+
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from torch import nn
+
+from qat_harness.nn.calling import call, evaluating
+from qat_harness.nn.slots import quantizers
+from qat_harness.training.steps import ends_epoch, share_done
+from qat_harness.training.tasks import Classification
+
+
+def _batch_norms(model: nn.Module) -> list[Any]:
+    return [
+        each
+        for each in model.modules()
+        if isinstance(each, nn.modules.batchnorm._BatchNorm) and each.track_running_stats
+    ]
+
+
+class Freeze(pl.Callback):
+    """From the share `after` of all steps on, learned and moving ranges and BatchNorm statistics stay as they are."""
+
+    def __init__(self, after: float) -> None:
+        self.after = after
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._quantizers, self._norms = quantizers(pl_module), _batch_norms(pl_module)
+
+    def on_train_batch_start(self, trainer: pl.Trainer, *_: Any) -> None:
+        for module in (*self._quantizers, *self._norms) if share_done(trainer) >= self.after else ():
+            module.training = False
+
+    def on_before_optimizer_step(self, trainer: pl.Trainer, *_: Any) -> None:
+        for quantizer in self._quantizers:
+            if not quantizer.training and quantizer.log_gain is not None:
+                quantizer.log_gain.grad = None  # unlike a zero, this also stops the optimizer's momentum
+
+
+class ReestimateBatchNorm(pl.Callback):
+    """After each epoch, before it is validated, sets BatchNorm's statistics to their mean over so many batches.
+
+    The running ones lag behind weights that jump between codes (Nagel et al., 2022).
+    """
+
+    def __init__(self, loader: Iterable[Any], num_batches: int = 50) -> None:
+        self.loader, self.num_batches = loader, num_batches
+
+    def on_train_batch_end(self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if not (ends_epoch(trainer, batch_idx) and (norms := _batch_norms(pl_module))):
+            return
+        momenta, split = [norm.momentum for norm in norms], getattr(pl_module, "task", Classification()).split
+        with evaluating(pl_module), torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)  # the same batches on every rank
+            try:
+                for count, each in enumerate(islice(self.loader, self.num_batches), 1):
+                    for norm in norms:
+                        norm.training, norm.momentum = True, 1 / count
+                    call(pl_module, split(each)[0])
+            finally:
+                for norm, momentum in zip(norms, momenta, strict=True):
+                    norm.momentum = momentum
