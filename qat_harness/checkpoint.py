@@ -122,12 +122,19 @@ def read_tensors(path: PathLike) -> Any:
         raise CheckpointError(f"{path} is truncated, damaged, or holds more than tensors and plain data.") from error
 
 
+def write_tensors(contents: Any, path: PathLike) -> None:
+    with replacing(path) as scratch, scratch.open("wb") as file:
+        try:
+            torch.save(contents, file)
+        except RuntimeError as error:  # torch's writer reports a full disk as a fault of its own
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+
+
 def save(model: nn.Module, path: PathLike) -> None:
     """Writes the model's weights, ranges, masks and Plan. An earlier file survives a failed write."""
     if plan_of(model) is None and any(quantizer.name != UNNAMED for quantizer in slots(model).values()):
         raise CheckpointError("Pass the whole model that qh.quantize was given, or save its state_dict yourself.")
-    with replacing(path) as scratch, scratch.open("wb") as file:
-        torch.save(snapshot(model), file)
+    write_tensors(snapshot(model), path)
 
 
 def load(path: PathLike, model: nn.Module | None = None) -> Any:

@@ -36,6 +36,10 @@ class HarnessWarning(UserWarning):
     """Something went on, but not as the user may assume."""
 
 
+def error_text(error: BaseException) -> str:
+    return str(error) if isinstance(error, HarnessError) else f"{type(error).__name__}: {error}"
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest of `known`, with a leading space, or nothing."""
     near = difflib.get_close_matches(word, list(known), n=3, cutoff=0.5)

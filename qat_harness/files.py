@@ -24,6 +24,10 @@ def replacing(path: PathLike) -> Iterator[Path]:
     try:
         yield scratch
         scratch.replace(target)
+    except OSError as error:
+        if error.errno is not None and error.filename in (None, str(scratch)):
+            error.filename = str(target)
+        raise
     finally:
         scratch.unlink(missing_ok=True)
 

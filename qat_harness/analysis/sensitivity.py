@@ -62,10 +62,11 @@ def _trials(model: nn.Module, num_bits: Sequence[int]) -> list[tuple[dict[str, A
     """Each row's description, and the slots that are filled for it."""
     trials = []
     first_user: dict[int, str] = {}
+    widths: Sequence[int | None] = num_bits or [None]
     for layer, runner in runners(model).items():
         names = [name for name in runner.weights if runner.quantizer(name).enabled]
         weights = [getattr(runner.layer, name) for name in names]
-        for bits in (num_bits or [None]) if names else ():
+        for bits in widths if names else ():
             filled = {
                 join(layer, runner.slots[name]): runner.quantizer(name)
                 if bits is None

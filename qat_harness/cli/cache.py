@@ -16,7 +16,11 @@ def main() -> None:
     parser.add_argument("cache_dir", nargs="?", type=Path, default=default, help=f"default: {default}")
     parser.add_argument("--stage", help="only this stage's entries, such as qat")
     given = parser.parse_args()
-    found = {path: path.stat() for path in entries(given.cache_dir) if given.stage in (None, path.stem.split("-")[0])}
+    found = {
+        path: path.stat()
+        for path in entries(given.cache_dir)
+        if given.stage in (None, path.stem.split("-")[0].removesuffix("_unfinished"))
+    }
     if given.action == "clear":
         clear(found)
     else:

@@ -2,6 +2,8 @@
 
 import json
 import os
+import shlex
+import signal
 import sys
 import traceback
 from pathlib import Path
@@ -17,12 +19,28 @@ from qat_harness.files import shipped
 from qat_harness.pipeline.composition import folder_name, register, resolved
 from qat_harness.pipeline.config import RunConfig
 from qat_harness.pipeline.job import run_job
+from qat_harness.pipeline.launch import launched_rank, launched_ranks
 from qat_harness.pipeline.sweep import SweepWatch, run_point
 from qat_harness.report.run_table import print_run
 from qat_harness.results import identity
 
 _DEFAULT_NAME = "QAT_HARNESS_RUN_NAME"  # read by `output_dir` in conf/config.yaml, in launchers' workers too
 _ARGUMENTS = "QAT_HARNESS_ARGUMENTS"  # lets a worker tell its own overrides from those of the whole sweep
+
+
+class _Stopped(BaseException):
+    """Not a KeyboardInterrupt, which Lightning would turn into an exit of its own."""
+
+
+def _stop(number: int, _: object) -> None:
+    signal.signal(number, signal.SIG_DFL)  # a second one ends the process at once, which loses nothing either
+    raise _Stopped(number)
+
+
+def _import_from_here() -> None:
+    """As under `python train.py`, a `_target_` may be a module in the current folder."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
 
 
 def _single(config: DictConfig, console: Console) -> None:
@@ -36,8 +54,7 @@ def _single(config: DictConfig, console: Console) -> None:
 
 
 def _job(config: DictConfig) -> float | None:
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # as under `python train.py`, a `_target_` may be a module in this folder
+    _import_from_here()
     console, launch = Console(highlight=False), HydraConfig.get()
     try:
         if launch.mode is RunMode.MULTIRUN:
@@ -52,7 +69,7 @@ def _job(config: DictConfig) -> float | None:
     return None
 
 
-def main() -> None:
+def _lead() -> None:
     register()
     os.environ[_ARGUMENTS] = json.dumps(sys.argv[1:])
     os.environ[_DEFAULT_NAME] = folder_name(each for each in sys.argv[1:] if "=" in each and not each.startswith("-"))
@@ -63,3 +80,26 @@ def main() -> None:
         report([sweep.folder], sweep.folder)
         if failed := sweep.failures():
             sys.exit(f"{failed} point(s) failed. The same command runs only those again.")
+
+
+def main() -> None:
+    if launched_rank():
+        from qat_harness.pipeline.ranks import serve
+
+        _import_from_here()
+        return serve(launched_rank())
+    before = {number: signal.signal(number, _stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        _lead()
+    except _Stopped as stopped:
+        program = [sys.executable] * sys.argv[0].endswith(".py") + sys.argv
+        again = "the same launch" if launched_ranks() else shlex.join(program)
+        print(f"Stopped. To resume from the last finished epoch, run again: {again}", file=sys.stderr)
+        sys.exit(128 + stopped.args[0])
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+        if launched_ranks():
+            from qat_harness.pipeline.ranks import dismiss
+
+            dismiss()

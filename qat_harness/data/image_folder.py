@@ -105,7 +105,10 @@ class _Loader:
         return len(self.batches)
 
     def __iter__(self) -> Iterator[Any]:
-        keys: Any = list(self.batches)
+        return self.picked(slice(None))
+
+    def picked(self, picks: slice) -> Iterator[Any]:
+        keys: Any = list(self.batches.picked(picks))
         workers = min(self.workers, len(keys) - 1)
         for batch in DataLoader(self.files, batch_sampler=keys, num_workers=workers, collate_fn=_collate):
             if isinstance(batch, DataError):

@@ -31,8 +31,11 @@ class Batches:
         return max(1, math.floor(exact)) if self.shuffle else math.ceil(exact)
 
     def __iter__(self) -> Iterator[Any]:
+        return self.picked(slice(None))
+
+    def picked(self, picks: slice) -> Iterator[Any]:
         indices = self.indices[torch.randperm(len(self.indices))] if self.shuffle else self.indices
-        return map(self.make, indices.split(self.batch_size)[: len(self)])
+        return map(self.make, indices.split(self.batch_size)[: len(self)][picks])
 
 
 def shifted_and_flipped(pixels: Tensor, flip: bool) -> Tensor:

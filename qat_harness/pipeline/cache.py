@@ -11,7 +11,6 @@ from typing import Any
 from filelock import FileLock
 
 from qat_harness.errors import CheckpointError, HarnessWarning
-from qat_harness.files import replacing
 
 Artifact = dict[str, Any]
 VERSION = 1  # of the entries' own layout
@@ -37,35 +36,33 @@ def clear(found: Iterable[Path]) -> None:
 
 
 class Cache:
-    """With no folder, every stage is computed and nothing is stored."""
-
-    def __init__(self, folder: Path | None) -> None:
+    def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def get(self, stage: str, inputs: dict[str, Any], compute: Callable[[], Artifact]) -> tuple[Artifact, bool]:
-        """The artifact, and whether it was there already. Jobs that want the same one wait for the first."""
-        import torch
+    def get(self, stage: str, inputs: dict[str, Any], compute: Callable[[Path], Artifact]) -> tuple[Artifact, bool]:
+        """The artifact, and whether it was there already. Jobs that want the same one wait for the first.
 
-        from qat_harness.checkpoint import read_tensors
+        `compute` is given a path at which to keep its unfinished work, and where an earlier try may have left some.
+        """
+        from qat_harness.checkpoint import read_tensors, write_tensors
 
-        if self.folder is None:
-            return compute(), False
         key = hashlib.sha256(json.dumps([VERSION, inputs], sort_keys=True).encode()).hexdigest()[:24]
-        entry = self.folder / f"{stage}-{key}.pt"
+        entry, unfinished = self.folder / f"{stage}-{key}.pt", self.folder / f"{stage}_unfinished-{key}.pt"
         with _lock(entry):
+            try:
+                stored = read_tensors(entry) if entry.exists() else None
+            except CheckpointError:
+                stored = None
+            if isinstance(stored, dict) and stored.get("key") == key:
+                unfinished.unlink(missing_ok=True)
+                return stored["artifact"], True
             if entry.exists():
-                try:
-                    stored = read_tensors(entry)
-                    if isinstance(stored, dict) and stored.get("key") == key:
-                        return stored["artifact"], True
-                except CheckpointError:
-                    pass
                 warnings.warn(
                     f"The cache entry {entry} is damaged, so it is computed again.", HarnessWarning, stacklevel=2
                 )
-            for scratch in self.folder.glob(f".*.{entry.name}"):  # left by a job that was killed while writing
+            for scratch in self.folder.glob(f".*-{key}.pt"):  # left by a job that was killed while writing
                 scratch.unlink()
-            artifact = compute()
-            with replacing(entry) as scratch, scratch.open("wb") as file:
-                torch.save({"key": key, "artifact": artifact}, file)
+            artifact = compute(unfinished)
+            write_tensors({"key": key, "artifact": artifact}, entry)
+            unfinished.unlink(missing_ok=True)
         return artifact, False

@@ -143,12 +143,19 @@ class SensitivityConfig(Settings):
 
 class TrainerConfig(Settings):
     accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"] = "auto"
+    devices: Positive = 1  # on each node
+    num_nodes: Positive = 1
+    compile: bool = False
     precision: Literal["32-true", "bf16-mixed", "16-mixed"] = "32-true"
     gradient_clip_val: Annotated[float, Field(gt=0)] | None = None
     accumulate_grad_batches: Positive = 1
     limit_train_batches: Positive | None = None
     channels_last: bool = True
     progress_bar: bool = True
+
+    @property
+    def ranks(self) -> int:
+        return self.devices * self.num_nodes
 
     @field_validator("precision", mode="before")
     @classmethod

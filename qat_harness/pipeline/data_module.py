@@ -7,7 +7,7 @@ from typing import Any
 from qat_harness.data.base import Data, digest
 from qat_harness.errors import DataError
 from qat_harness.nn.calling import tensors_in
-from qat_harness.training.fitting import seed_all
+from qat_harness.training.epochs import seed_all
 from qat_harness.training.tasks import Classification, Task
 
 

@@ -74,7 +74,7 @@ def deploy_onnx(stages: Stages, model: nn.Module, dense: Stage, folder: Path) ->
     def feeds(inputs: Any) -> dict[str, Tensor]:
         return dict(zip(signature.names, signature.tensors(inputs), strict=True))
 
-    def export_float(_: object) -> dict[str, Any]:
+    def export_float(*_: Any) -> dict[str, Any]:
         graph = serialize(bench.model(dense["model"]), bench.example)
         return {"onnx": torch.frombuffer(bytearray(graph), dtype=torch.uint8)}
 

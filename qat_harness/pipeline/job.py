@@ -1,27 +1,27 @@
 """A job: one config taken to a result in a folder, where a failure is a result too and never replaces a success."""
 
 import logging
+import shutil
 import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
 from omegaconf import OmegaConf
 from rich.console import Console
 
-from qat_harness.errors import HarnessError, HarnessWarning, RunError
+from qat_harness.errors import HarnessError, HarnessWarning, RunError, error_text
 from qat_harness.files import write_text
 from qat_harness.pipeline.config import LoggerConfig, RunConfig
 from qat_harness.pipeline.progress import Bars
 from qat_harness.results import FILE, Result, identity, read_result, write_result
 
-
-def error_text(error: BaseException) -> str:
-    if isinstance(error, HarnessError):
-        return str(error)
-    return f"{type(error).__name__}: {error}"
+_OUTPUTS = ("config.yaml", "model.pt", "model.onnx", "model_int.pt")
+_LOG = "run.log"
+_UNFINISHED = ".unfinished"  # holds the files until all are made, and the stages if there is no cache
 
 
 def normalized(config: dict[str, Any]) -> dict[str, Any]:
@@ -62,6 +62,9 @@ def _logging_to(path: Path, console: Console) -> Iterator[None]:
 
 def _earlier_success(folder: Path, config: dict[str, Any]) -> Result | None:
     earlier = read_result(folder / FILE) if (folder / FILE).exists() else None
+    for name in _OUTPUTS if earlier is None and not (folder / _LOG).exists() else ():
+        if (folder / name).exists():
+            raise RunError(f"{folder} has a {name} that no run left there. Choose another output_dir.")
     if earlier is None or earlier["status"] != "ok":
         return None
     if identity(normalized(earlier["config"])) != identity(config):
@@ -69,47 +72,63 @@ def _earlier_success(folder: Path, config: dict[str, Any]) -> Result | None:
     return earlier
 
 
+def _publish(made: Path, folder: Path) -> None:
+    """Renaming needs no space. The result goes last, so a folder that has one has every other file too."""
+    for path in sorted(made.rglob("*"), key=lambda path: path.name == FILE):
+        if path.is_dir():
+            (folder / path.relative_to(made)).mkdir(exist_ok=True)
+        else:
+            path.replace(folder / path.relative_to(made))
+
+
 def _attempt(
     config: dict[str, Any], folder: Path, sweep: str | None, earlier: Result | None, console: Console
 ) -> Result:
-    if sweep is None:
-        RunConfig.parse(config)  # before the slow imports; a sweep's invalid point still gets its tracker run
     from qat_harness.data.base import digest
+    from qat_harness.pipeline.cache import Cache
+    from qat_harness.pipeline.ranks import Team
     from qat_harness.pipeline.run import run
+    from qat_harness.pipeline.stages import Stages
     from qat_harness.pipeline.tracking import tracking
     from qat_harness.pipeline.workbench import Workbench
 
-    with _logging_to(folder / "run.log", console):
+    with _logging_to(folder / _LOG, console):
         tracker = tracking(LoggerConfig.parse(config.get("logger"), "logger"), folder, config, sweep)
         try:
             bench = Workbench.prepare(RunConfig.parse(config))
         except Exception:
             if sweep is None:
                 raise
-            with tracker:
+            with tracker:  # a sweep's invalid point still gets its tracker run
                 raise
-        fingerprint = digest(bench.context)
+        fingerprint, made = digest(bench.context), folder / _UNFINISHED / "files"
         if sweep is not None and earlier is not None and earlier.get("fingerprint") == fingerprint:
+            shutil.rmtree(made.parent, ignore_errors=True)
             return earlier | {"skipped": True}
-        write_text(folder / "config.yaml", OmegaConf.to_yaml(config))
-        with tracker as logger:
-            found = run(
-                bench, folder, logger, Bars(console, bench.config.trainer.progress_bar, transient=sweep is not None)
-            )
-            result = {"status": "ok", "config": config, "fingerprint": fingerprint} | found
-            write_result(folder, result)
+        shutil.rmtree(made, ignore_errors=True)
+        write_text((made if earlier else folder) / "config.yaml", OmegaConf.to_yaml(config))
+        cache = Cache(Path(bench.config.cache_dir or folder / _UNFINISHED / "cache").expanduser())
+        bars = Bars(console, bench.config.trainer.progress_bar, transient=sweep is not None)
+        with tracker as logger, closing(Team(bench)) as team:
+            result = {"status": "ok", "config": config, "fingerprint": fingerprint}
+            result |= run(Stages(team, cache, logger, bars), made)
+            write_result(made, result)
+            _publish(made, folder)
+        shutil.rmtree(made.parent)
     return result
 
 
 def run_job(config: dict[str, Any], folder: Path, console: Console, sweep: str | None = None) -> Result:
     """`sweep` names the sweep that the job belongs to; there, a point that is already done is not run again."""
-    config = normalized(config)
-    earlier = _earlier_success(folder, config)
-    try:
-        return _attempt(config, folder, sweep, earlier, console)
-    except Exception as error:
-        if earlier is None:
+    config = normalized(config) if sweep else RunConfig.parse(config).plain()  # before the slow imports
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / ".lock"):
+        earlier = _earlier_success(folder, config)
+        try:
+            return _attempt(config, folder, sweep, earlier, console)
+        except Exception as error:
             failed = {"status": "failed", "error": error_text(error), "traceback": traceback.format_exc()}
             with suppress(OSError):  # the first error says more than that the folder cannot be written either
-                write_result(folder, failed | {"config": config, "environment": {}, "stages": {}, "deployed": {}})
-        raise
+                if _earlier_success(folder, config) is None:
+                    write_result(folder, failed | {"config": config, "environment": {}, "stages": {}, "deployed": {}})
+            raise

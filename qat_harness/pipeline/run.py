@@ -7,17 +7,14 @@ from typing import Any
 
 import torch
 from omegaconf import OmegaConf
-from pytorch_lightning.loggers import Logger
 
 from qat_harness.analysis.mixed_precision import choose_bits
 from qat_harness.analysis.ranges import ActivationHistograms, amax_table
 from qat_harness.analysis.size import theoretical_size
 from qat_harness.checkpoint import save
 from qat_harness.files import write_text
-from qat_harness.pipeline.cache import Cache
 from qat_harness.pipeline.config import Training
 from qat_harness.pipeline.deployment import deploy
-from qat_harness.pipeline.progress import Bars
 from qat_harness.pipeline.stages import Stage, Stages
 from qat_harness.pipeline.tracking import log_summary
 from qat_harness.pipeline.workbench import Workbench
@@ -45,11 +42,8 @@ def _mixed(stages: Stages, source: Stage, folder: Path) -> QuantConfig:
     return QuantConfig.parse(mixed)
 
 
-def run(bench: Workbench, folder: Path, logger: Logger, bars: Bars) -> Result:
-    config = bench.config
-    stages = Stages(
-        bench, Cache(None if config.cache_dir is None else Path(config.cache_dir).expanduser()), logger, bars
-    )
+def run(stages: Stages, folder: Path) -> Result:
+    bench, config, logger = stages.bench, stages.config, stages.logger
     done = {"float": (last := stages.float())}
     repeated: dict[str, Training] = {}
     details: Result = {"histograms": []}

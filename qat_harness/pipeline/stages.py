@@ -5,10 +5,10 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import pytorch_lightning as pl
 from pytorch_lightning.loggers import Logger
 from torch import nn
 
@@ -16,19 +16,18 @@ from qat_harness.analysis.sensitivity import sensitivity
 from qat_harness.checkpoint import snapshot
 from qat_harness.data.base import digest
 from qat_harness.numerics.statistics import Statistics
+from qat_harness.pipeline.assignment import TRAINER_KEYS, Assignment
 from qat_harness.pipeline.cache import Artifact, Cache
 from qat_harness.pipeline.config import Training
 from qat_harness.pipeline.fingerprint import state_digest
 from qat_harness.pipeline.progress import Advance, Bars
-from qat_harness.pipeline.workbench import Workbench
+from qat_harness.pipeline.ranks import Team
 from qat_harness.sparsity.prune import prune
 from qat_harness.spec import QuantConfig
-from qat_harness.training.callbacks import KeepMasks, LogAmax, RecomputeMasks
+from qat_harness.training.epochs import seed_all
 from qat_harness.training.evaluation import evaluate
-from qat_harness.training.fitting import fit, seed_all
-from qat_harness.training.module import QATModule
-from qat_harness.training.oscillation import Oscillation
-from qat_harness.training.settling import Freeze, ReestimateBatchNorm
+from qat_harness.training.fitting import log_history
+from qat_harness.training.resuming import read_state
 from qat_harness.transform.apply import quantize
 from qat_harness.transform.calibrate import collect, observed_axes, refine, set_ranges
 from qat_harness.transform.smoothing import smooth, smoothed_layers
@@ -62,22 +61,24 @@ class Stage:
 
 
 class Stages:
-    def __init__(self, bench: Workbench, cache: Cache, logger: Logger, bars: Bars) -> None:
-        self.bench, self.config, self.cache, self.logger, self.bars = bench, bench.config, cache, logger, bars
+    def __init__(self, team: Team, cache: Cache, logger: Logger, bars: Bars) -> None:
+        self.bench, self.config = team.bench, team.bench.config
+        self.team, self.cache, self.logger, self.bars = team, cache, logger, bars
 
-    def run(self, name: str, inputs: dict[str, Any], make: Callable[[Advance], Artifact]) -> Stage:
-        def compute() -> Artifact:
+    def run(self, name: str, inputs: dict[str, Any], make: Callable[[Advance, Path], Artifact]) -> Stage:
+        """`make` gets a way to show its progress, and a path for its unfinished work."""
+
+        def compute(unfinished: Path) -> Artifact:
             began = time.perf_counter()
             seed_all(self._seed(name))
             with self.bars.stage(name) as advance:
-                return make(advance) | {"seconds": time.perf_counter() - began}
+                return make(advance, unfinished) | {"seconds": time.perf_counter() - began}
 
         key = {"version": VERSIONS[name], "seed": self.config.seed, "context": self.bench.context} | inputs
         stage = Stage(*self.cache.get(name, key, compute))
         if stage.cached:
             self.bars.cached(name)
-            for epoch in stage.artifact.get("history", ()):
-                self.logger.log_metrics({key: value for key, value in epoch.items() if key != "step"}, epoch["step"])
+            log_history([self.logger], stage.artifact.get("history", ()))
         return stage
 
     def _seed(self, name: str) -> int:
@@ -90,10 +91,6 @@ class Stages:
         identity = digest(state_digest(stored["state"]), stored["plan"], stored["masks"])
         return scores | {"id": identity, "model": stored, "history": list(history), "best_epoch": best_epoch}
 
-    def _trainer_options(self) -> dict[str, Any]:
-        keys = {"precision", "gradient_clip_val", "accumulate_grad_batches", "limit_train_batches"}
-        return self.config.trainer.model_dump(include=keys)
-
     def _train(
         self,
         name: str,
@@ -103,39 +100,33 @@ class Stages:
         like: str | None = None,
         settings: Any = None,
         prepare: Callable[[nn.Module], object] | None = None,
-        callbacks: Sequence[pl.Callback] = (),
         teacher: Stage | None = None,
-        **module_options: Any,
     ) -> Stage:
-        """`like` names the stage whose batches this one repeats. `settings` are those of `prepare` and `callbacks`."""
-        bench = self.bench
+        """`like` names the stage whose batches this one repeats. `settings` are all else that the stage reads."""
 
-        def make(advance: Advance) -> Artifact:
-            model = bench.model(None if parent is None else parent["model"])
+        def make(advance: Advance, unfinished: Path) -> Artifact:
+            model = self.bench.model(None if parent is None else parent["model"])
             if prepare is not None:
                 prepare(model)
             if recipe.epochs == 0:
                 return self._scored(model)
-            options = recipe.model_dump(exclude={"epochs"}) | module_options
-            if teacher is not None:
-                options["teacher"] = bench.model(teacher["model"])
-            outcome = fit(
-                QATModule(model, bench.task, prefix=f"{name}/", **options),
-                (bench.data.train, bench.data.val),
+            assignment = Assignment(
                 stage=name,
                 seed=self._seed(like or name),
+                recipe=recipe,
                 start_score=None if parent is None or prepare is not None else parent["val"],
-                callbacks=[KeepMasks(), *callbacks],
-                progress=advance,
-                max_epochs=recipe.epochs,
-                accelerator=bench.device.type,
-                devices=1,
-                logger=self.logger,
-                **self._trainer_options(),
+                teacher=None if teacher is None else teacher["model"],
+                state=read_state(unfinished),
+                state_path=unfinished,
             )
+            outcome = self.team.train(assignment, model, self.logger, advance)
             return self._scored(model, outcome.history, outcome.best_epoch)
 
-        training = [recipe.plain(), self._trainer_options(), like, module_options] if recipe.epochs else None
+        trainer = self.config.trainer
+        execution = trainer.model_dump(include={"devices", "num_nodes", "compile"}, exclude_defaults=True)
+        training = (
+            [recipe.plain(), trainer.model_dump(include=TRAINER_KEYS), like, execution] if recipe.epochs else None
+        )
         return self.run(name, {"parent": parent and parent["id"], "settings": settings, "training": training}, make)
 
     def float(self) -> Stage:
@@ -150,7 +141,6 @@ class Stages:
             dense,
             settings=[arguments, every],
             prepare=lambda model: prune(model, **arguments, example_inputs=self.bench.example),
-            callbacks=(RecomputeMasks(every, str(sparsity.pattern), sparsity.fraction),) if every else (),
         )
 
     def control(self, dense: Stage, repeated: dict[str, Training]) -> Stage:
@@ -176,7 +166,7 @@ class Stages:
         if smoothed:
             smooth(model, self._inputs("statistics", count))
 
-        def make(_: Advance) -> Artifact:
+        def make(*_: Any) -> Artifact:
             found = collect(model, self._inputs("statistics", count))
             return {"slots": {slot: statistics.tensors() for slot, statistics in found.items()}}
 
@@ -193,7 +183,7 @@ class Stages:
     def sensitivity(self, source: Stage, quant: QuantConfig, num_bits: Sequence[int] = ()) -> pd.DataFrame:
         (model, statistics, key), count = self._quantized(source, quant), self.config.sensitivity.batches
 
-        def make(_: Advance) -> Artifact:
+        def make(*_: Any) -> Artifact:
             set_ranges(model, statistics)
             return {
                 "rows": sensitivity(model, self._inputs("sensitivity", count), num_bits=num_bits).to_dict("records")
@@ -204,7 +194,7 @@ class Stages:
     def ptq(self, source: Stage, quant: QuantConfig) -> tuple[Stage, dict[str, Statistics]]:
         (model, statistics, key), settings = self._quantized(source, quant), self.config.calibration
 
-        def make(_: Advance) -> Artifact:
+        def make(*_: Any) -> Artifact:
             set_ranges(model, statistics)
             if settings.adaround or settings.bias_correction:
                 batches = list(self._inputs("statistics", settings.batches))
@@ -215,21 +205,5 @@ class Stages:
 
     def qat(self, calibrated: Stage, dense: Stage) -> Stage:
         qat = self.config.qat
-        callbacks: list[pl.Callback] = [LogAmax()]
-        if qat.freeze_after is not None:
-            callbacks.append(Freeze(qat.freeze_after))
-        if qat.log_oscillation or qat.dampening or qat.freeze_oscillating:
-            callbacks.append(Oscillation(qat.dampening, qat.freeze_oscillating))
-        if qat.reestimate_bn:
-            callbacks.append(ReestimateBatchNorm(self.bench.data.calibration, qat.reestimate_bn))
-        return self._train(
-            "qat",
-            qat.recipe(),
-            calibrated,
-            settings=[qat.plain(), dense["id"]],
-            callbacks=callbacks,
-            teacher=dense if qat.distill else None,
-            amax_lr=qat.amax_lr,
-            distill=qat.distill,
-            temperature=qat.temperature,
-        )
+        teacher = dense if qat.distill else None
+        return self._train("qat", qat.recipe(), calibrated, settings=[qat.plain(), dense["id"]], teacher=teacher)

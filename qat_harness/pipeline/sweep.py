@@ -8,8 +8,9 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 from rich.console import Console
 
+from qat_harness.errors import error_text
 from qat_harness.pipeline.composition import folder_name
-from qat_harness.pipeline.job import error_text, normalized, run_job
+from qat_harness.pipeline.job import normalized, run_job
 from qat_harness.report import wording
 from qat_harness.results import FILE, final_stage, identity, is_incidental, read_result
 

@@ -14,10 +14,11 @@ from qat_harness.nn.calling import call, evaluating
 from qat_harness.pipeline.components import build_data, build_model, build_task, locate
 from qat_harness.pipeline.config import RunConfig, TrainerConfig
 from qat_harness.pipeline.fingerprint import code_digest, state_digest
+from qat_harness.pipeline.launch import launched_ranks
 from qat_harness.sparsity.masks import mask_plans, masked_weights
 from qat_harness.sparsity.prune import prune
+from qat_harness.training.epochs import seed_all
 from qat_harness.training.evaluation import first_output
-from qat_harness.training.fitting import seed_all
 from qat_harness.training.tasks import Classification, Task
 from qat_harness.transform.apply import quantize
 
@@ -30,6 +31,13 @@ def _device(trainer: TrainerConfig) -> torch.device:
         raise ConfigError(f"trainer.accelerator is {trainer.accelerator}, but torch finds no such device here.")
     if trainer.precision == "16-mixed" and wanted[0] == "cpu":
         raise ConfigError("trainer.precision=16-mixed needs a GPU. On the CPU, use bf16-mixed.")
+    if trainer.devices > (most := {"cuda": torch.cuda.device_count(), "mps": 1}.get(wanted[0], trainer.devices)):
+        raise ConfigError(f"trainer.devices is {trainer.devices}, but this machine has {most} {wanted[0]} device(s).")
+    if (launched_ranks() or trainer.devices) != trainer.ranks:
+        raise ConfigError(
+            f"trainer.devices × trainer.num_nodes is {trainer.ranks}, so torchrun must start as many processes, "
+            f"but it started {launched_ranks()}."
+        )
     return torch.device(wanted[0])
 
 

@@ -19,9 +19,9 @@ def first_output(outputs: Any) -> Tensor:
     raise ConfigError(f"The model returned a {type(outputs).__name__} with no tensor in it.")
 
 
-def mean_metric(device: torch.device | None = None) -> Metric:
+def mean_metric(device: torch.device | None = None, over_ranks: bool = False) -> Metric:
     dtype = torch.float32 if device is not None and device.type == "mps" else torch.float64
-    return MeanMetric(nan_strategy="disable", sync_on_compute=False).set_dtype(dtype).to(device)
+    return MeanMetric(nan_strategy="disable", sync_on_compute=over_ranks).set_dtype(dtype).to(device)
 
 
 def scores(task: Task, output: Tensor, targets: Any) -> Tensor:

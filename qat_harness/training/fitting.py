@@ -1,46 +1,27 @@
-"""One training stage on a Lightning `Trainer`: seeded by epoch, watched for divergence, ending on its best epoch."""
+"""One training stage on a Lightning `Trainer`: resumable, watched for divergence, ending on its best epoch."""
 
 import copy
 import math
-import random
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import product
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.plugins.environments import LightningEnvironment
+from pytorch_lightning.loggers import Logger
+from pytorch_lightning.plugins.environments import ClusterEnvironment, LightningEnvironment
 from torch import Tensor
 
 from qat_harness.errors import RunError
+from qat_harness.training.epochs import TrainingEpochs, validation_batches
 from qat_harness.training.module import QATModule
+from qat_harness.training.resuming import SaveEachEpoch, State, StateIO
 from qat_harness.training.steps import ends_epoch
 
 _STEPS_BETWEEN_CHECKS = 20  # reading the loss waits for the device
-
-
-def seed_all(*parts: int) -> None:
-    seed = int(np.random.SeedSequence(parts).generate_state(1)[0])
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
-
-
-class _SeededEpochs:
-    """Makes an epoch's order, augmentation and dropout depend only on the stage's seed and the epoch's number."""
-
-    def __init__(self, loader: Iterable[Any], seed: int, trainer: pl.Trainer) -> None:
-        self.loader, self.seed, self.trainer = loader, seed, trainer
-
-    def __len__(self) -> int:
-        if not isinstance(self.loader, Sized):
-            raise NotImplementedError  # Lightning's sign for a stream
-        return len(self.loader)
-
-    def __iter__(self) -> Iterator[Any]:
-        seed_all(self.seed, self.trainer.current_epoch)
-        yield from self.loader
 
 
 @dataclass
@@ -53,11 +34,22 @@ class Outcome:
     best_state: dict[str, Any] | None = None
 
 
+def log_history(loggers: Iterable[Logger], history: Iterable[dict[str, Any]]) -> None:
+    for logger, epoch in product(loggers, history):
+        logger.log_metrics({key: value for key, value in epoch.items() if key != "step"}, epoch["step"])
+
+
 class _KeepBest(pl.Callback):
     def __init__(self, module: QATModule, start_score: float | None) -> None:
         self.module, self.outcome = module, Outcome()
         if start_score is not None:
             self._consider(0, start_score)
+
+    def state_dict(self) -> dict[str, Any]:
+        return vars(self.outcome)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.outcome = Outcome(**state_dict)
 
     def _consider(self, epoch: int, score: float) -> None:
         best, sign = self.outcome.best_score, 1 if self.module.task.higher_is_better else -1
@@ -66,10 +58,17 @@ class _KeepBest(pl.Callback):
             state = copy.deepcopy(self.module.model.state_dict())
             self.outcome = Outcome(self.outcome.history, epoch, score, state)
 
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        log_history(trainer.loggers, self.outcome.history)  # the epochs before a resume
+
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
         self.outcome.history.append(metrics | {"step": trainer.global_step})
         self._consider(trainer.current_epoch + 1, metrics[f"{self.module.prefix}val_{self.module.task.metric}"])
+
+
+class Divergence(RunError):
+    """Every process raises it at the same step."""
 
 
 class _Watch(pl.Callback):
@@ -82,11 +81,10 @@ class _Watch(pl.Callback):
     def on_train_batch_end(self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self.unchecked.append((trainer.global_step, outputs["loss"]))
         if len(self.unchecked) == _STEPS_BETWEEN_CHECKS or ends_epoch(trainer, batch_idx):
-            for step, loss in self.unchecked:
-                if not math.isfinite(loss.item()):
-                    raise RunError(
-                        f"The loss became {loss.item()} in the {self.stage} stage, at step {step}. Lower its lr."
-                    )
+            steps, losses = zip(*self.unchecked, strict=True)
+            for step, loss in zip(steps, trainer.strategy.reduce(torch.stack(losses)).tolist(), strict=True):
+                if not math.isfinite(loss):
+                    raise Divergence(f"The loss became {loss} in the {self.stage} stage, at step {step}. Lower its lr.")
             self.unchecked.clear()
         total = trainer.estimated_stepping_batches
         self.progress(trainer.global_step, total if 0 < total < math.inf else None)
@@ -101,21 +99,28 @@ def fit(
     start_score: float | None,
     callbacks: list[pl.Callback],
     progress: Callable[[int, float | None], None],
+    state: State | None,
+    state_path: Path,
+    environment: ClusterEnvironment | None = None,
     **trainer_options: Any,
 ) -> Outcome:
-    """Leaves the model at its best on validation. Given `start_score`, the model as it came competes too."""
+    """Leaves the model at its best on validation. Given `start_score`, the model as it came competes too.
+
+    It goes on from `state`, if given, and writes each new one to `state_path`.
+    """
     best = _KeepBest(module, start_score)
     trainer = pl.Trainer(
-        callbacks=[*callbacks, _Watch(stage, progress), best],
-        enable_checkpointing=False,
+        callbacks=[*callbacks, _Watch(stage, progress), best, SaveEachEpoch(state_path)],
         enable_model_summary=False,
         enable_progress_bar=False,
         num_sanity_val_steps=0,
         inference_mode=False,
-        plugins=[LightningEnvironment()],  # each job is a run of its own, even under Slurm
+        use_distributed_sampler=False,
+        plugins=[environment or LightningEnvironment(), StateIO(state)],  # never Slurm's, which would resubmit the job
         **trainer_options,
     )
-    trainer.fit(module.train(), _SeededEpochs(loaders[0], seed, trainer), loaders[1])
+    train, val = TrainingEpochs(loaders[0], seed, trainer), validation_batches(loaders[1], trainer)
+    trainer.fit(module.train(), train, val, ckpt_path=None if state is None else state_path)
     assert best.outcome.best_state is not None
     module.model.load_state_dict(best.outcome.best_state)
     module.model.zero_grad()

@@ -7,6 +7,8 @@ from typing import Any, Literal
 import pytorch_lightning as pl
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import DistributedSampler
 
 from qat_harness.nn.calling import call, split_inputs
 from qat_harness.nn.slots import quantizers
@@ -25,12 +27,21 @@ def _lr_factor(schedule: str, warmup: float, steps: float, step: int) -> float:
     return (step + 1) / (rising + 1) if step < rising else _DECAYS[schedule]((step - rising) / max(steps - rising, 1))
 
 
+def _real_samples(loader: Any, batch_idx: int, size: int) -> int:
+    """A DistributedSampler repeats samples at the end, so that every rank has as many. Those must not be scored."""
+    sampler: Any = getattr(loader, "sampler", None)
+    if not isinstance(sampler, DistributedSampler) or not loader.batch_size:
+        return size
+    own = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
+    return max(0, min(size, own - batch_idx * loader.batch_size))
+
+
 class QATModule(pl.LightningModule):
     """Trains `model` on `task`. Quantize and prune it first: Lightning builds the optimizer before callbacks run.
 
     `warmup` is a share of all steps. Learned ranges get `amax_lr` and no weight decay. With a `teacher`, the share
-    `distill` of the loss comes from imitating it. Metrics are logged as `{prefix}train_loss`, `{prefix}val_loss` and
-    `{prefix}val_{task.metric}`.
+    `distill` of the loss comes from imitating it. `compile` runs the training steps through `torch.compile`. Metrics
+    are logged as `{prefix}train_loss`, `{prefix}val_loss` and `{prefix}val_{task.metric}`.
     """
 
     def __init__(
@@ -48,6 +59,7 @@ class QATModule(pl.LightningModule):
         teacher: nn.Module | None = None,
         distill: float = 0.5,
         temperature: float = 1.0,
+        compile: bool = False,
         prefix: str = "",
     ) -> None:
         super().__init__()
@@ -61,14 +73,15 @@ class QATModule(pl.LightningModule):
         self._schedule = partial(_lr_factor, schedule, warmup)
         self._teachers = [] if teacher is None else [teacher]  # in a list, so that it is neither trained nor saved
         self._distill, self._temperature = distill, temperature
-        self._score, self._loss = mean_metric(), mean_metric()
+        self._score, self._loss = mean_metric(over_ranks=True), mean_metric(over_ranks=True)
+        self._compiled = [torch.compile(model)] if compile else []
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.model(*args, **kwargs)
 
     def _output(self, inputs: Any) -> Tensor:
         args, kwargs = split_inputs(inputs)
-        return first_output(self(*args, **kwargs))
+        return first_output((self._compiled[0] if self._compiled and self.training else self)(*args, **kwargs))
 
     def on_train_start(self) -> None:
         for teacher in self._teachers:
@@ -83,24 +96,35 @@ class QATModule(pl.LightningModule):
             loss = self.task.loss(output, targets)
             for wanted in taught:
                 loss = loss.lerp(self.task.imitation_loss(output, wanted, self._temperature), self._distill)
-        self.log(f"{self.prefix}train_loss", loss, on_step=False, on_epoch=True, batch_size=len(output))
+        self.log(f"{self.prefix}train_loss", loss, on_step=False, on_epoch=True, batch_size=len(output), sync_dist=True)
         return loss
 
-    def validation_step(self, batch: Any, batch_idx: int) -> None:
+    def _score_batch(self, batch: Any, batch_idx: int, loader: Any) -> None:
         inputs, targets = self.task.split(batch)
         with torch.autocast(self.device.type, enabled=False):  # the deployed model has no mixed precision
             output = self._output(inputs)
-            self._score.update(self.task.scores(output, targets))
-            self._loss.update(self.task.loss(output, targets), len(output))
+            if (kept := _real_samples(loader, batch_idx, len(output))) < len(output):
+                output, targets = tree_map_only(Tensor, lambda tensor: tensor[:kept], (output, targets))
+            if kept:
+                self._score.update(self.task.scores(output, targets))
+                self._loss.update(self.task.loss(output, targets), kept)
+
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
+        self._score_batch(batch, batch_idx, self.trainer.val_dataloaders)
 
     def test_step(self, batch: Any, batch_idx: int) -> None:
-        self.validation_step(batch, batch_idx)
+        self._score_batch(batch, batch_idx, self.trainer.test_dataloaders)
 
     def _log_split(self, split: str) -> None:
         self.log(f"{self.prefix}{split}_{self.task.metric}", self.task.summarize(float(self._score.compute())))
         self.log(f"{self.prefix}{split}_loss", float(self._loss.compute()))
+
+    def on_validation_epoch_start(self) -> None:
         self._score.reset()
         self._loss.reset()
+
+    def on_test_epoch_start(self) -> None:
+        self.on_validation_epoch_start()
 
     def on_validation_epoch_end(self) -> None:
         self._log_split("val")

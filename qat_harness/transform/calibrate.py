@@ -7,7 +7,9 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from qat_harness.errors import CalibrationError, ConfigError, HarnessWarning
 from qat_harness.nn.calling import Forward, call, evaluating
@@ -81,6 +83,15 @@ def collect(
     if collector.batch == 0:
         raise CalibrationError("The calibration loader is empty: it gave no batches.")
     return collector.statistics
+
+
+def _of_all_ranks(own: dict[str, Statistics]) -> dict[str, Statistics]:
+    gathered: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(gathered, {slot: statistics.tensors() for slot, statistics in own.items()})
+    merged: dict[str, Statistics] = {}
+    for slot, tensors in (item for found in gathered for item in found.items()):
+        merged[slot] = merged[slot] + Statistics(**tensors) if slot in merged else Statistics(**tensors)
+    return merged
 
 
 def _check_sign(name: str, spec: QuantSpec, low: Tensor) -> None:
@@ -161,6 +172,8 @@ def calibrate(
 
     `adaround` learns each layer's rounding in so many steps, and changes its weight. `bias_correction` changes its
     bias, or the mean of the BatchNorm that folds into it. These two and `activation.smooth` hold the batches in memory.
+
+    In a `torch.distributed` group every rank must call it. Each gets the ranges of all ranks' batches together.
     """
     if isinstance(batches, Tensor):
         raise CalibrationError("`batches` is one tensor. Pass an iterable of batches, such as [x] or x.split(64).")
@@ -168,10 +181,16 @@ def calibrate(
         raise ConfigError(f"adaround is {adaround!r}; it must be a number of steps, such as 500, or 0 for none.")
     refined, smoothed = adaround or bias_correction, smoothed_layers(model)
     batches = list(batches) if refined or smoothed else batches
+    together = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    if together and (refined or smoothed):  # these change the model, which must come out the same on every rank
+        gathered: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(gathered, tree_map_only(Tensor, Tensor.cpu, batches))
+        batches, together = [batch for each in gathered for batch in each], False
     if smoothed:
         smooth(model, batches, forward)
     histograms = any(q.takes_range and q.layout is None and q.spec.calibrator != "max" for q in quantizers(model))
-    set_ranges(model, collect(model, batches, forward, histograms))
+    statistics = collect(model, batches, forward, histograms)
+    set_ranges(model, _of_all_ranks(statistics) if together else statistics)
     if refined:
         refine(model, list(batches), forward, adaround, bias_correction)
     return model
