@@ -10,13 +10,16 @@ from pathlib import Path
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
 from rich.console import Console
+from yaml import YAMLError
 
 from qat_harness.errors import HarnessError
 from qat_harness.files import shipped
-from qat_harness.pipeline.composition import folder_name, register, resolved
+from qat_harness.pipeline.composition import explained, folder_name, register, resolved
 from qat_harness.pipeline.config import RunConfig
 from qat_harness.pipeline.job import run_job
 from qat_harness.pipeline.launch import launched_rank, launched_ranks
@@ -64,7 +67,7 @@ def _job(config: DictConfig) -> float | None:
     except (HarnessError, OSError) as error:
         sys.exit(f"Error: {error}")
     except Exception:
-        traceback.print_exc()  # a fault in our code or the model's, for which Hydra's shortened trace is too little
+        traceback.print_exc()  # a fault in our code or the model's
         sys.exit(1)
     return None
 
@@ -73,7 +76,11 @@ def _lead() -> None:
     register()
     os.environ[_ARGUMENTS] = json.dumps(sys.argv[1:])
     os.environ[_DEFAULT_NAME] = folder_name(each for each in sys.argv[1:] if "=" in each and not each.startswith("-"))
-    hydra.main(str(shipped("conf")), "config", version_base="1.3")(_job)()
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, and does not print them itself
+    try:
+        hydra.main(str(shipped("conf")), "config", version_base="1.3")(_job)()
+    except (HydraException, OmegaConfBaseException, YAMLError, UnicodeDecodeError, OSError) as error:
+        sys.exit(f"Error: {explained(error)}")
     if (sweep := SweepWatch.take()) is not None:
         from qat_harness.cli.report import report
 

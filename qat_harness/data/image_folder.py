@@ -108,7 +108,7 @@ class _Loader:
         return self.picked(slice(None))
 
     def picked(self, picks: slice) -> Iterator[Any]:
-        keys: Any = list(self.batches.picked(picks))
+        keys: Any = list(self.batches)[picks]
         workers = min(self.workers, len(keys) - 1)
         for batch in DataLoader(self.files, batch_sampler=keys, num_workers=workers, collate_fn=_collate):
             if isinstance(batch, DataError):

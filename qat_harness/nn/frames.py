@@ -12,6 +12,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import assume_constant_result
 from torch.overrides import TorchFunctionMode
 
 Function = Callable[..., Any]
@@ -31,14 +32,19 @@ _SPELLINGS = {
 }
 
 
+@assume_constant_result  # torch.compile cannot read the name of a tensor method
+def _name(func: Function) -> str:
+    return getattr(func, "__name__", "")
+
+
 def op_name(func: Function) -> str:
     """One name for the function, method, operator and in-place spellings of an operation."""
-    name = getattr(func, "__name__", "").strip("_")
+    name = _name(func).strip("_")
     return _SPELLINGS.get(name, name)
 
 
 def is_in_place(func: Function, kwargs: dict[str, Any]) -> bool:
-    name = getattr(func, "__name__", "")
+    name = _name(func)
     if name.endswith("__"):
         return name in ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__", "__setitem__")
     return name.endswith("_") or bool(kwargs.get("inplace"))

@@ -6,13 +6,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
+from hydra.errors import OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from qat_harness.errors import ConfigError
+from qat_harness.errors import ConfigError, suggestion
 from qat_harness.files import shipped
 from qat_harness.pipeline.config import RunConfig
-from qat_harness.results import is_incidental
+from qat_harness.results import flatten, is_incidental
 
 
 def register() -> None:
@@ -36,3 +37,17 @@ def folder_name(overrides: Iterable[str]) -> str:
     text = "_".join(each for each in pairs if not is_incidental(each.partition("=")[0])) or "default"
     name = re.sub(r"[^A-Za-z0-9_.,=-]+", "-", text).lstrip(".-")
     return name if name == text and len(name) <= 100 else f"{name[:90]}-{hashlib.sha256(text.encode()).hexdigest()[:6]}"
+
+
+def explained(error: Exception) -> str:
+    """What Hydra or the YAML reader refused, in one message."""
+    text = str(error).partition("Config search path")[0].strip()
+    if isinstance(error, UnicodeDecodeError):
+        return f"A config file is not UTF-8 (at byte {error.start}). Save it again as UTF-8."
+    if unknown := re.match(r"Could not override '([^']+)'", text):
+        key, keys = unknown[1], flatten(RunConfig.defaults())
+        hint = suggestion(key, {*keys, *(each.partition(".")[0] for each in keys), "experiment"})
+        return f"There is no key {key!r}.{hint} An argument of your own is added with +{key}=VALUE."
+    if isinstance(error, OverrideParseException):
+        return f"Cannot read {error.override!r}: {text.splitlines()[0]}. Quote special characters: \"key='a (b)'\"."
+    return text

@@ -29,11 +29,12 @@ def _lr_factor(schedule: str, warmup: float, steps: float, step: int) -> float:
 
 def _real_samples(loader: Any, batch_idx: int, size: int) -> int:
     """A DistributedSampler repeats samples at the end, so that every rank has as many. Those must not be scored."""
-    sampler: Any = getattr(loader, "sampler", None)
-    if not isinstance(sampler, DistributedSampler) or not loader.batch_size:
+    batches: Any = getattr(loader, "batch_sampler", None)
+    sampler: Any = getattr(batches, "sampler", None)
+    if not isinstance(sampler, DistributedSampler):
         return size
     own = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
-    return max(0, min(size, own - batch_idx * loader.batch_size))
+    return max(0, min(size, own - batch_idx * batches.batch_size))
 
 
 class QATModule(pl.LightningModule):

@@ -12,7 +12,7 @@ from qat_harness.numerics.integer import values
 from qat_harness.transform.probing import Call, probe
 
 _STRETCH = 0.1  # how far the sigmoid reaches past 0 and 1, so that it can arrive there
-_LR, _WARMUP, _PENALTY, _SHARPNESS = 0.03, 0.2, 1.0, (20, 2)
+_LR, _WARMUP, _PENALTY, _SHARPNESS = 0.1, 0.2, 10.0, (20, 2)
 
 
 def _calls(model: nn.Module, batches: list[Any], forward: Forward | None, layer: nn.Module) -> list[Call]:

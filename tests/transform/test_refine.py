@@ -14,9 +14,9 @@ def calibrated(model, x, *overrides, **options):
 
 
 def test_learned_rounding_beats_nearest_on_new_images_and_keeps_the_masks(fashion):
-    x, held_out = fashion[0][:256].flatten(1).chunk(2)
+    x, held_out = fashion[0].flatten(1).chunk(2)
     dense = qh.prune(nn.Sequential(nn.Linear(784, 32), nn.ReLU(), nn.Linear(32, 8)))
-    nearest, learned = (calibrated(dense, x, "weight.num_bits=3", adaround=steps) for steps in (0, 200))
+    nearest, learned = (calibrated(dense, x, "weight.num_bits=3", adaround=steps) for steps in (0, 500))
     assert error(learned(held_out), dense(held_out)) < 0.7 * error(nearest(held_out), dense(held_out))
     for at in (0, 2):
         assert not learned[at].weight[dense[at].weight == 0].any()
