@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 ARGS ?= quant=int8_per_channel sparsity=asp
+DEVICE ?= cpu
 
-.PHONY: run test lint
+.PHONY: run test lint bench
 
 run: .venv/.run
 	$(BIN)/python train.py $(ARGS)
@@ -16,6 +17,10 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+bench: .venv/.bench
+	$(BIN)/python benchmarks/step.py --device $(DEVICE)
+	for each in calibration deployed harness integer permutation sweep; do $(BIN)/python benchmarks/$$each.py || exit; done
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
@@ -25,4 +30,8 @@ $(BIN)/python:
 
 .venv/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@ .venv/.run
+
+.venv/.bench: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[bench]'
 	touch $@ .venv/.run

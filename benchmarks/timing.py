@@ -4,13 +4,25 @@ import statistics
 import time
 from collections.abc import Callable
 
+Runs = dict[str, Callable[[], object]]
 
-def medians(runs: dict[str, Callable[[], object]], repeats: int = 41) -> dict[str, float]:
-    """Milliseconds. The runs take turns, after one call each to warm up."""
+
+def rounds(runs: Runs, repeats: int) -> dict[str, list[float]]:
+    """Milliseconds in each round. The runs take turns, after two calls each to warm up."""
     times: dict[str, list[float]] = {name: [] for name in runs}
-    for _ in range(repeats + 1):
+    for _ in range(repeats + 2):
         for name, run in runs.items():
             began = time.perf_counter()
             run()
             times[name].append(1000 * (time.perf_counter() - began))
-    return {name: statistics.median(taken[1:]) for name, taken in times.items()}
+    return {name: taken[2:] for name, taken in times.items()}
+
+
+def medians(runs: Runs, repeats: int = 41) -> dict[str, float]:
+    return {name: statistics.median(taken) for name, taken in rounds(runs, repeats).items()}
+
+
+def ratio(times: list[float], base: list[float]) -> str:
+    """The median over the rounds, and its quartiles."""
+    low, middle, high = statistics.quantiles([one / other for one, other in zip(times, base, strict=True)])
+    return f"{middle:.2f}× ({low:.2f}–{high:.2f})"

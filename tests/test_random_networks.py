@@ -32,7 +32,7 @@ BLOCKS = {
 @given(
     st.lists(st.sampled_from(list(BLOCKS)), min_size=2, max_size=5),
     st.sampled_from(["onnxruntime", "tensorrt", "layers"]),
-    st.sampled_from(["num_bits=8", "num_bits=5", "weight.axis=null"]),
+    st.sampled_from(["num_bits=8", "weight.num_bits=5", "weight.axis=null"]),
 )
 def test_any_stack_of_blocks_trains_and_exports_with_parity(names, target, setting):
     torch.manual_seed(0)

@@ -76,7 +76,7 @@ def summarize(results: pd.DataFrame) -> pd.DataFrame:
         return pd.DataFrame(columns=["setting", "metric", "seeds", *_MEANS, "change", "tied_with"])
     keys = varying(runs)
     runs = runs.reindex(columns=list(dict.fromkeys([*runs.columns, "seed", *_MEANS.values()])))
-    runs = runs.astype(dict.fromkeys(_MEANS.values(), float)).assign(setting=labels(runs, keys))
+    runs = runs.astype(dict.fromkeys(_MEANS.values(), float)).copy().assign(setting=labels(runs, keys))
     runs = runs.drop_duplicates(["setting", "seed"])  # the same run in two folders is no second sample
     groups = runs.groupby("setting", sort=False)
     table = runs.drop_duplicates("setting").set_index("setting")[[*keys, "metric", "higher_is_better"]]

@@ -1,5 +1,7 @@
 """How a weighted layer computes under fake quantization. Export and conversion put their own runner in its place."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -48,6 +50,7 @@ class Simulation:
         self.layer: Any = layer
         self.weights, self.batch_norm, self.integer_bias = weights, batch_norm, integer_bias
         self.slots = slot_names(weights)
+        self.reused: dict[str, tuple[Tensor, Tensor]] | None = None  # each weight and its quantized form
 
     def quantizer(self, name: str) -> TensorQuantizer:
         return getattr(self.layer, self.slots[name])
@@ -70,6 +73,13 @@ class Simulation:
         return weight if gain is None else scaled_outputs(weight, self.weights[name], 1 / gain)
 
     def weight(self, name: str, weight: Tensor) -> Tensor:
+        if self.reused is None:
+            return self._quantized_weight(name, weight)
+        if name not in self.reused or self.reused[name][0] is not weight:
+            self.reused[name] = weight, self._quantized_weight(name, weight)
+        return self.reused[name][1]
+
+    def _quantized_weight(self, name: str, weight: Tensor) -> Tensor:
         quantizer = self.quantizer(name)
         gain = simulated_gain(self.batch_norm, quantizer.spec) if _is_active(quantizer) else None
         if gain is None:
@@ -146,3 +156,16 @@ def runners(model: nn.Module) -> dict[str, Simulation]:
     """The runner of each quantized layer that has weights."""
     found = ((name, module.__dict__.get("runner")) for name, module in model.named_modules())
     return {name: runner for name, runner in found if isinstance(runner, Simulation)}
+
+
+@contextmanager
+def reusing_weights(model: nn.Module) -> Iterator[None]:
+    """For a pass in which no weight or range changes. Only the caller can know that: `.data` writes leave no trace."""
+    found = runners(model).values()
+    try:
+        for runner in found:
+            runner.reused = {}
+        yield
+    finally:
+        for runner in found:
+            runner.reused = None

@@ -21,6 +21,7 @@ from qat_harness.files import replacing
 from qat_harness.integer.convert import convert
 from qat_harness.integer.convert import kernels as integer_kernels
 from qat_harness.nn.calling import call, evaluating, tensors_in
+from qat_harness.nn.simulation import reusing_weights
 from qat_harness.nn.slots import quantizers
 from qat_harness.pipeline.stages import Stage, Stages
 from qat_harness.pipeline.workbench import Workbench
@@ -45,7 +46,7 @@ def latencies(*runs: Callable[[], object]) -> list[float]:
 
 def _tested(bench: Workbench, model: nn.Module, deployed: Callable[[Any], Tensor]) -> dict[str, Any]:
     score, agreement = mean_metric(), mean_metric()
-    with evaluating(model):
+    with evaluating(model), reusing_weights(model):
         for inputs, targets in map(bench.task.split, bench.data.test):
             output = deployed(inputs).float()
             score.update(scores(bench.task, output, targets))

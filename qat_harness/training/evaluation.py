@@ -10,6 +10,7 @@ from torchmetrics import MeanMetric, Metric
 
 from qat_harness.errors import ConfigError
 from qat_harness.nn.calling import call, evaluating, named_tensors
+from qat_harness.nn.simulation import reusing_weights
 from qat_harness.training.tasks import Task
 
 
@@ -30,7 +31,7 @@ def scores(task: Task, output: Tensor, targets: Any) -> Tensor:
 
 def evaluate(model: nn.Module, batches: Iterable[Any], task: Task) -> float:
     mean = mean_metric()
-    with evaluating(model):
+    with evaluating(model), reusing_weights(model):
         for inputs, targets in map(task.split, batches):
             mean.update(scores(task, first_output(call(model, inputs)), targets))
     return task.summarize(float(mean.compute()))

@@ -50,7 +50,8 @@ def test_every_key_is_in_the_manual():
 
 
 def test_ordinary_spellings_are_taken():
-    typed = "qat.lr=1e-3 quant.weight.axis=None quant.activation.calibrator=MSE train.optimizer=SGD export=ONNX trainer.precision=32"
+    typed = """qat.lr=1e-3 quant.weight.axis=None quant.activation.calibrator=MSE
+        train.optimizer=SGD export=ONNX trainer.precision=32"""
     config = RunConfig.parse(compose(*typed.split()))
     assert (config.qat.lr, config.quant.weight.axis, config.quant.activation.calibrator) == (0.001, None, "mse")
     assert (config.train.optimizer, config.export, config.trainer.precision) == ("sgd", ("onnx",), "32-true")
