@@ -3,7 +3,7 @@ BIN := .venv/bin
 ARGS ?= quant=int8_per_channel sparsity=asp
 DEVICE ?= cpu
 
-.PHONY: run test lint bench
+.PHONY: run test lint bench installed
 
 run: .venv/.run
 	$(BIN)/python train.py $(ARGS)
@@ -16,6 +16,10 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The main job from a wheel, outside the checkout, on an older torch and with no extras.
+installed:
+	PYTHON=$(PYTHON) scripts/try_installed.sh
 
 bench: .venv/.bench
 	$(BIN)/python benchmarks/step.py --device $(DEVICE)

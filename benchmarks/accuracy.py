@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import qat_harness as qh
-from qat_harness.data.base import ImageFormat, Sampling
-from qat_harness.data.idx import read_mnist
+from qat_harness.data.base import Sampling
+from qat_harness.data.idx import FASHION_FORMAT, read_mnist
 from qat_harness.data.in_memory import image_data
 
 ENDS = ("conv1", "fc")
@@ -112,8 +112,7 @@ def main():
     given = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
-    pixels = ImageFormat(None, (0.286,), (0.353,))
-    data = image_data(*read_mnist("fashion_mnist", given.root), 10, Sampling(128), pixels, flip=True)
+    data = image_data(*read_mnist("fashion_mnist", given.root), 10, Sampling(128), FASHION_FORMAT, flip=True)
     dense, batches = qh.load(given.checkpoint), list(islice(data.train, given.steps))
     print(f"float: test {accuracy(dense, data.test):.2f}")
     for bits in given.bits:

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from qat_harness.analysis.table import load_results as load_results
     from qat_harness.checkpoint import load as load
     from qat_harness.checkpoint import save as save
+    from qat_harness.data.idx import example_data as example_data
     from qat_harness.errors import HarnessError as HarnessError
     from qat_harness.export.onnx_export import export_onnx as export_onnx
     from qat_harness.integer.convert import convert as convert
@@ -34,6 +35,7 @@ _HOMES = {
     "find_permutation": "sparsity.search",
     "restore_pruned": "sparsity.prune",
     "describe": "analysis.describe",
+    "example_data": "data.idx",
     "export_onnx": "export.onnx_export",
     "keep_masks": "sparsity.masks",
     "load": "checkpoint",
@@ -50,7 +52,7 @@ __all__ = sorted(_HOMES)
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-    if name in ("nn", "report", "training"):
+    if name in ("nn", "plots", "training"):
         return import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

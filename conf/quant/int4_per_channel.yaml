@@ -11,5 +11,5 @@ quant:
     learn_amax: true
 
 qat:
-  lr: 2.0e-3
+  lr: 5.0e-4
   amax_lr: 1.0e-2

@@ -9,13 +9,16 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import TensorDataset
 
+from qat_harness.data.base import ImageFormat, balanced_order
 from qat_harness.data.download import download
 from qat_harness.data.in_memory import Images
 from qat_harness.errors import DataError
 
 LARGEST_FILE = 2**31  # bytes, unpacked
 FASHION_SMALL = Path(__file__).parent / "fashion_small" / "fashion_small.npz"
+FASHION_FORMAT = ImageFormat(None, (0.286,), (0.353,))
 _FILES = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
 SOURCES = {  # torchvision's subfolder, the address, and each gzipped file's MD5
     "mnist": (
@@ -86,4 +89,11 @@ def read_fashion_small() -> tuple[Images, Images]:
             Images(torch.from_numpy(stored[f"{split}_images"]), torch.from_numpy(stored[f"{split}_labels"]).long())
             for split in ("train", "test")
         )
+    return train, test
+
+
+def example_data() -> tuple[TensorDataset, TensorDataset]:
+    """The 10,000 training and 2,000 test images of Fashion-MNIST that ship here, normalized, with their labels."""
+    orders = [(split, balanced_order(split.labels)) for split in read_fashion_small()]
+    train, test = (TensorDataset(FASHION_FORMAT.normalize(each.pixels[at]), each.labels[at]) for each, at in orders)
     return train, test

@@ -24,8 +24,8 @@ from qat_harness.training.tasks import TASKS, Task
 
 _IMAGENET = ImageFormat(224, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 _FORMATS = {
-    "fashion_small": ImageFormat(None, (0.286,), (0.353,)),
-    "fashion_mnist": ImageFormat(None, (0.286,), (0.353,)),
+    "fashion_small": idx.FASHION_FORMAT,
+    "fashion_mnist": idx.FASHION_FORMAT,
     "mnist": ImageFormat(None, (0.131,), (0.308,)),
     "cifar10": ImageFormat(None, (0.491, 0.482, 0.447), (0.247, 0.243, 0.262)),
     "cifar100": ImageFormat(None, (0.507, 0.487, 0.441), (0.267, 0.256, 0.276)),

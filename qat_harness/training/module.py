@@ -108,7 +108,7 @@ class QATModule(pl.LightningModule):
                 output, targets = tree_map_only(Tensor, lambda tensor: tensor[:kept], (output, targets))
             if kept:
                 self._score.update(self.task.scores(output, targets))
-                self._loss.update(self.task.loss(output, targets), kept)
+                self._loss.update(self.task.loss(output, targets).expand(kept))
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         self._score_batch(batch, batch_idx, self.trainer.val_dataloaders)
