@@ -53,6 +53,7 @@ class Site(Settings):
     inputs: tuple[str | None, ...] = ()  # a slot for each tensor operand
     output: str | None = None
     is_relu: bool = False  # the output quantizer's clamp can stand in for the call
+    feeds: str | None = None  # instead of all the above: the slot whose work this ReLU takes on, to speed up training
 
 
 class Note(Settings):

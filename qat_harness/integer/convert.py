@@ -21,7 +21,7 @@ from qat_harness.numerics.granularity import channels_first
 from qat_harness.pattern import Pattern
 from qat_harness.plan import SITE_HOLDER, LayerPlan, join
 from qat_harness.sparsity.masks import forget_mask, mask_of, pattern_of
-from qat_harness.transform.apply import plan_of
+from qat_harness.transform.apply import drop_training_sites, plan_of
 
 Packed = dict[str, dict[str, PackedWeight]]  # by layer, then by weight
 
@@ -108,6 +108,7 @@ def install(model: nn.Module, packed: Packed) -> nn.Module:
     """Gives a quantized model its packed weights, in place. The result differs only if the model is one layer."""
     plan, found = plan_of(model), slots(model)
     assert plan is not None
+    drop_training_sites(model, plan)
     layers = {each.name: (each, model.get_submodule(each.name)) for each in plan.layers}
     replacements = {}
     for name, weights in packed.items():

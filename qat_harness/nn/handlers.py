@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from qat_harness.nn.attention import attention_call
 from qat_harness.nn.frames import Function, WrappedForward, in_frame, is_in_place, op_name, operands
+from qat_harness.nn.quantizer import TensorQuantizer
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -75,6 +76,24 @@ def _replaced(item: Any, tensors: Iterator[Tensor]) -> Any:
     return next(tensors) if isinstance(item, Tensor) else item
 
 
+def _rectified(quantizer: nn.Module, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """The call's own result. If it is a ReLU or a ReLU6, `quantizer` may do its work on that in the same pass."""
+    (x, *bounds), op = take(("input", "min_val", "max_val"), args, kwargs)[0], op_name(func)
+    relu = 1 if op == "relu" else 6 if op == "relu6" or (op == "hardtanh" and bounds == [0, 6]) else 0
+    y = quantizer.rectify(x, relu, is_in_place(func, kwargs)) if relu and type(quantizer) is TensorQuantizer else None
+    return func(*args, **kwargs) if y is None else y
+
+
+class FeedingCall:
+    """A ReLU whose result `holder` quantizes later. It changes no value, so it is safe on any branch."""
+
+    def __init__(self, holder: nn.Module, slot: str) -> None:
+        self.holder, self.slot = holder, slot
+
+    def __call__(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        return _rectified(getattr(self.holder, self.slot), func, args, kwargs)
+
+
 class OperationCall:
     """Quantizes an operation's operands and result, with the quantizers that `holder` has under the given names."""
 
@@ -95,8 +114,10 @@ class OperationCall:
             tensors = iter(quantized)
             args = tuple(_replaced(item, tensors) for item in args)
             kwargs = {key: _replaced(item, tensors) for key, item in kwargs.items()}
-        y = func(*args, **kwargs)
-        return y if self.output is None else getattr(self.holder, self.output)(y)
+        if self.output is None:
+            return func(*args, **kwargs)
+        quantizer = getattr(self.holder, self.output)
+        return quantizer(_rectified(quantizer, func, args, kwargs))
 
 
 class QuantizedForward(WrappedForward):

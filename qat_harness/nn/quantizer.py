@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from qat_harness.errors import CalibrationError
 from qat_harness.numerics import floats
-from qat_harness.numerics.fake_quant import SLACK, fake_quantize, straight_through
+from qat_harness.numerics.fake_quant import SLACK, fake_quantize, rectify_and_quantize, straight_through
 from qat_harness.numerics.granularity import Granularity, as_stored, channels_first
 from qat_harness.numerics.integer import Grid, codes, grid_for
 from qat_harness.numerics.signs import signs
@@ -17,6 +17,7 @@ from qat_harness.spec import QuantSpec
 
 UNNAMED = "This quantizer"  # the name of one that no Plan made
 _MARK = "_on_grid_of"
+_TWIN = "_quantized_by"
 
 
 def _can_mark() -> bool:
@@ -186,14 +187,35 @@ class TensorQuantizer(nn.Module):
         if self._amin is not None:
             self._amin.lerp_(low, share)
 
+    def rectify(self, x: Tensor, relu: int, in_place: bool) -> Tensor | None:
+        """ReLU (1) or ReLU6 (6) of `x` in float, carrying what `forward` will make of it. None if that is no gain."""
+        spec = self.spec
+        if not (_can_mark() and torch.is_grad_enabled() and x.requires_grad and self.calibrated):
+            return None
+        if (
+            not spec.static_per_tensor
+            or spec.moving_average
+            or self.pre_quant_scale is not None
+        ):
+            return None
+        if (both := rectify_and_quantize(x, self.grid(), relu, in_place)) is None:
+            return None
+        rectified, y = both
+        rectified.__dict__[_TWIN], y.__dict__[_MARK] = ((id(self), rectified._version), y), (id(self), y._version)
+        return rectified
+
     def forward(self, x: Tensor, relu: bool = False) -> Tensor:
         """Quantizes `x`, or `relu(x)`. Its own unchanged output passes untouched, so a shared edge is done once."""
         x = self.prepared(x)
         if not self.enabled or x.numel() == 0:
             return x.relu() if relu else x
         marking = self.layout is None and _can_mark()
-        if marking and not relu and _MARK in x.__dict__ and x.__dict__[_MARK] == (id(self), x._version):
-            return x
+        if marking and not relu:
+            if _TWIN in x.__dict__ and x.__dict__[_TWIN][0] == (id(self), x._version) and torch.is_grad_enabled():
+                twin = x.__dict__[_TWIN][1]
+                x = twin if twin.__dict__[_MARK][1] == twin._version else x
+            if _MARK in x.__dict__ and x.__dict__[_MARK] == (id(self), x._version):
+                return x
         arranged = self.arranged(x)
         if self.spec.moving_average is not None and self.training and self.calibrated:
             self._follow(arranged.relu() if relu else arranged, self.spec.moving_average)

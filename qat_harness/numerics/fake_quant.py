@@ -1,5 +1,6 @@
 """Fake quantization: round to a grid going forward, pass the gradient straight through inside its range."""
 
+import math
 from typing import Any
 
 import torch
@@ -28,6 +29,22 @@ def _forward(x: Tensor, grid: Grid, relu: bool, masked: bool, sloped: bool) -> f
     return (fused.forward if fused.serves(x, grid) else _plain)(x, grid, relu, masked, sloped)
 
 
+def _backward(ctx: Any, grad: Tensor, plain_grad: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+    (masks, slope), rows = ctx.saved_tensors, math.prod(ctx.scale_shape)
+    if masks.dtype == torch.bool:
+        masks = [masks]
+    elif fused.serves_backward(grad):
+        by_x, by_scale = fused.backward(grad, plain_grad, masks, slope, ctx.strides, rows)
+        return by_x, None if by_scale is None else by_scale.view(ctx.scale_shape)
+    else:
+        masks = fused.unpacked(masks, grad.shape, ctx.strides, rows)
+    by_x = grad * masks[0] if grad.is_sparse else torch.where(masks[0], grad, 0)  # sparse from an Embedding
+    by_x = by_x if plain_grad is None else by_x + torch.where(masks[1], plain_grad, 0)
+    if slope is None:
+        return by_x, None
+    return by_x, ((grad.to_dense() if grad.is_sparse else grad) * slope).sum_to_size(ctx.scale_shape)
+
+
 class _FakeQuantize(torch.autograd.Function):
     # Saving the derivatives and not `x` takes less memory, and leaves the model free to overwrite `x`.
 
@@ -35,23 +52,40 @@ class _FakeQuantize(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, scale: Tensor, zero_point: Tensor | None, qmin: int, qmax: int, relu: bool) -> Any:
         y, inside, slope = _forward(x, Grid(scale, zero_point, qmin, qmax), relu, True, ctx.needs_input_grad[1])
         ctx.save_for_backward(inside, slope)
-        ctx.scale_shape = scale.shape
+        ctx.scale_shape, ctx.strides = scale.shape, y.stride()
         return y if y.dtype == x.dtype else y.to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        inside, slope = ctx.saved_tensors
-        if grad.is_sparse:  # from an Embedding(sparse=True)
-            by_x, by_scale = (
-                grad * inside,
-                None if slope is None else (grad.to_dense() * slope).sum_to_size(ctx.scale_shape),
-            )
-        elif fused.serves_backward(grad, inside, slope, ctx.scale_shape):
-            by_x, by_scale = fused.backward(grad, inside, slope, ctx.scale_shape)
-        else:
-            by_x = torch.where(inside, grad, 0)
-            by_scale = None if slope is None else (grad * slope).sum_to_size(ctx.scale_shape)
-        return by_x, by_scale, None, None, None, None
+        return *_backward(ctx, grad), None, None, None, None
+
+
+class _RectifyAndQuantize(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, scale: Tensor, grid: Grid, relu: int, in_place: bool) -> Any:
+        rectified = x if in_place else torch.empty_like(x)
+        y, masks, slope = fused.forward(x, grid, relu, True, ctx.needs_input_grad[1], rectified)
+        if in_place:
+            ctx.mark_dirty(x)
+        ctx.save_for_backward(masks, slope)
+        ctx.set_materialize_grads(False)
+        ctx.scale_shape, ctx.strides = scale.shape, y.stride()
+        return rectified, y
+
+    @staticmethod
+    def backward(ctx: Any, plain_grad: Tensor | None, grad: Tensor | None) -> Any:
+        if grad is None:
+            if plain_grad is None:
+                return (None,) * 5
+            grad = torch.zeros_like(plain_grad)
+        return *_backward(ctx, grad, plain_grad), None, None, None
+
+
+def rectify_and_quantize(x: Tensor, grid: Grid, relu: int, in_place: bool) -> tuple[Tensor, Tensor] | None:
+    """ReLU (`relu` 1) or ReLU6 (6) of `x`, and that on the grid, in one pass each way. None if there is no kernel."""
+    if not fused.serves(x, grid) or (in_place and (x.is_leaf or x._is_view())):
+        return None
+    return _RectifyAndQuantize.apply(x, grid.scale, grid, relu, in_place)
 
 
 def fake_quantize(x: Tensor, grid: Grid, relu: bool = False) -> Tensor:

@@ -1,59 +1,93 @@
 /* Fake quantization in one pass forward and one backward. Each row of a dense matrix has its own scale.
-   The arithmetic is that of integer.py and fake_quant.py, operation for operation. */
+   The arithmetic is that of integer.py and fake_quant.py, operation for operation.
+
+   A row is cut into chunks of 32 runs of `lanes` elements. A mask has `lanes` words for each chunk, and bit k of word j
+   stands for element j of run k: unlike bits in the elements' own order, these pack and unpack in vector loops. */
 #include <math.h>
 #include <stdint.h>
 
-#define CHUNK 8192
 #define SLACK (1.0f + 0x1p-21f)
 #define INLINE static inline __attribute__((always_inline))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
 
-/* `masked` and `sloped` are constants at each call, so every combination becomes its own vector loop. */
-INLINE void forward_chunk(const float *restrict x, float *restrict y, uint8_t *restrict inside, float *restrict slope,
-                          int64_t begin, int64_t end, float scale, float low, float high, float lowest_inside,
-                          const int masked, const int sloped) {
-    const float highest_inside = high * SLACK;
+typedef struct {
+    float scale, low, high, bottom, top;
+} Range;
+
+/* The three switches are constants at each call, so every combination becomes its own vector loop. */
+INLINE void forward_chunk(const float *x, float *y, float *rectified, uint32_t *inside, uint32_t *active, float *slope,
+                          int64_t begin, int64_t end, int64_t lanes, Range range,
+                          const int masked, const int sloped, const int both) {
+    const float lowest_inside = range.low * SLACK, highest_inside = range.high * SLACK;
+    for (int64_t j = 0; masked && j < lanes; j++) inside[j] = 0;
+    for (int64_t j = 0; both && j < lanes; j++) active[j] = 0;
+    for (uint32_t bit = 1; begin < end; begin += lanes, bit <<= 1) {
+        const int64_t count = MIN(lanes, end - begin);
 #pragma omp simd
-    for (int64_t i = begin; i < end; i++) {
-        const float steps = x[i] / scale;
-        float code = nearbyintf(steps);
-        code = code < low ? low : code;
-        code = code > high ? high : code;
-        y[i] = code * scale;
-        const int within = (steps >= lowest_inside) & (steps <= highest_inside);
-        if (masked) inside[i] = within;
-        if (sloped) slope[i] = code - (within ? steps : 0.0f);
-    }
-}
-
-void forward(const float *x, float *y, uint8_t *inside, float *slope, const float *scales, const float *zero_points,
-             int64_t rows, int64_t columns, int64_t qmin, int64_t qmax, int64_t relu, int64_t threads) {
-    const int64_t chunks = (columns + CHUNK - 1) / CHUNK;
-#pragma omp parallel for num_threads(threads) if (threads > 1)
-    for (int64_t job = 0; job < rows * chunks; job++) {
-        const int64_t row = job / chunks, begin = row * columns + job % chunks * CHUNK;
-        const int64_t end = begin + CHUNK < (row + 1) * columns ? begin + CHUNK : (row + 1) * columns;
-        const float zero_point = zero_points ? zero_points[row] : 0.0f;
-        const float low = relu ? 0.0f : qmin - zero_point, high = qmax - zero_point;
-        const float lowest_inside = relu ? 0x1p-149f : low * SLACK;
-        if (slope) forward_chunk(x, y, inside, slope, begin, end, scales[row], low, high, lowest_inside, 1, 1);
-        else if (inside) forward_chunk(x, y, inside, slope, begin, end, scales[row], low, high, lowest_inside, 1, 0);
-        else forward_chunk(x, y, inside, slope, begin, end, scales[row], low, high, lowest_inside, 0, 0);
-    }
-}
-
-/* Writes one partial sum of the scale's gradient for each chunk, so the total does not depend on the threads. */
-void backward(const float *restrict grad, const uint8_t *restrict inside, const float *restrict slope,
-              float *restrict by_x, float *restrict sums, int64_t rows, int64_t columns, int64_t threads) {
-    const int64_t chunks = (columns + CHUNK - 1) / CHUNK;
-#pragma omp parallel for num_threads(threads) if (threads > 1)
-    for (int64_t job = 0; job < rows * chunks; job++) {
-        const int64_t row = job / chunks, begin = row * columns + job % chunks * CHUNK;
-        const int64_t end = begin + CHUNK < (row + 1) * columns ? begin + CHUNK : (row + 1) * columns;
-#pragma omp simd
-        for (int64_t i = begin; i < end; i++) {
-            const float incoming = grad[i];
-            by_x[i] = inside[i] ? incoming : 0.0f;
+        for (int64_t j = 0; j < count; j++) {
+            const int64_t i = begin + j;
+            float value = x[i];
+            const int passes = (value > range.bottom) & (value < range.top);
+            value = value < range.bottom ? range.bottom : value;
+            value = value > range.top ? range.top : value;
+            const float steps = value / range.scale;
+            float code = nearbyintf(steps);
+            code = code < range.low ? range.low : code;
+            code = code > range.high ? range.high : code;
+            y[i] = code * range.scale;
+            const int within = (steps >= lowest_inside) & (steps <= highest_inside);
+            if (masked) inside[j] |= (within & passes) ? bit : 0;
+            if (sloped) slope[i] = code - (within ? steps : 0.0f);
+            if (both) rectified[i] = value, active[j] |= passes ? bit : 0;
         }
+    }
+}
+
+/* `relu` is 0 for none, 1 for ReLU and 6 for ReLU6. Its result goes to `rectified`, if given, which may be `x`. */
+void forward(const float *x, float *y, float *rectified, uint32_t *masks, float *slope, const float *scales,
+             const float *zero_points, int64_t rows, int64_t columns, int64_t lanes, int64_t qmin, int64_t qmax,
+             int64_t relu, int64_t threads) {
+    const int64_t size = 32 * lanes, chunks = (columns + size - 1) / size;
+#pragma omp parallel for num_threads(threads) if (threads > 1)
+    for (int64_t job = 0; job < rows * chunks; job++) {
+        const int64_t row = job / chunks, begin = row * columns + job % chunks * size;
+        const int64_t end = MIN(begin + size, (row + 1) * columns);
+        const float zero_point = zero_points ? zero_points[row] : 0.0f;
+        const Range range = {scales[row], qmin - zero_point, qmax - zero_point, relu ? 0.0f : -INFINITY,
+                             relu == 6 ? 6.0f : INFINITY};
+        uint32_t *inside = masks ? masks + job * lanes : 0, *active = rectified ? inside + rows * chunks * lanes : 0;
+#define RUN(...) forward_chunk(x, y, rectified, inside, active, slope, begin, end, lanes, range, __VA_ARGS__)
+        if (rectified) slope ? RUN(1, 1, 1) : RUN(1, 0, 1);
+        else if (masks) slope ? RUN(1, 1, 0) : RUN(1, 0, 0);
+        else RUN(0, 0, 0);
+    }
+}
+
+INLINE void backward_chunk(const float *grad, const float *plain_grad, const uint32_t *inside, const uint32_t *active,
+                           float *by_x, int64_t begin, int64_t end, int64_t lanes, const int both) {
+    for (uint32_t bit = 1; begin < end; begin += lanes, bit <<= 1) {
+        const int64_t count = MIN(lanes, end - begin);
+#pragma omp simd
+        for (int64_t j = 0; j < count; j++) {
+            const float incoming = grad[begin + j], other = both ? plain_grad[begin + j] : 0.0f;
+            const float passed = inside[j] & bit ? incoming : 0.0f;
+            by_x[begin + j] = both ? passed + (active[j] & bit ? other : 0.0f) : passed;
+        }
+    }
+}
+
+/* `plain_grad`, if given, is that of `rectified`.
+   Writes one partial sum of the scale's gradient for each chunk, so the total does not depend on the threads. */
+void backward(const float *grad, const float *plain_grad, const uint32_t *masks, const float *slope, float *by_x,
+              float *sums, int64_t rows, int64_t columns, int64_t lanes, int64_t threads) {
+    const int64_t size = 32 * lanes, chunks = (columns + size - 1) / size;
+#pragma omp parallel for num_threads(threads) if (threads > 1)
+    for (int64_t job = 0; job < rows * chunks; job++) {
+        const int64_t row = job / chunks, begin = row * columns + job % chunks * size;
+        const int64_t end = MIN(begin + size, (row + 1) * columns);
+        const uint32_t *inside = masks + job * lanes;
+        if (plain_grad) backward_chunk(grad, plain_grad, inside, inside + rows * chunks * lanes, by_x, begin, end, lanes, 1);
+        else backward_chunk(grad, 0, inside, 0, by_x, begin, end, lanes, 0);
         if (slope) {
             float sum = 0.0f;
 #pragma omp simd reduction(+ : sum)

@@ -13,58 +13,74 @@ from qat_harness.numerics.native import addresses, build, is_plain_cpu
 
 Result = tuple[Tensor, Tensor | None, Tensor | None]
 
-_CHUNK = 8192  # as in fused.c
 _ELEMENTS_PER_THREAD = 2**15
 
 
 @functools.cache
 def library() -> ctypes.CDLL | None:
-    return build(Path(__file__).with_suffix(".c"), forward=(6, 6), backward=(5, 3))
-
-
-def _is_rows(x: Tensor, scale_shape: torch.Size) -> bool:
-    """Whether `x` is dense CPU memory in which each scale covers one run of elements."""
-    if not is_plain_cpu(x) or x.dtype != torch.float32:
-        return False
-    rows = math.prod(scale_shape)
-    if rows > 1 and (len(scale_shape) != x.ndim or scale_shape[0] != rows or x.stride(0) * rows != x.numel()):
-        return False
-    return x.is_contiguous() or x.permute(sorted(range(x.ndim), key=x.stride, reverse=True)).is_contiguous()
+    return build(Path(__file__).with_suffix(".c"), forward=(7, 7), backward=(6, 4))
 
 
 def serves(x: Tensor, grid: Grid) -> bool:
+    """Whether `x` is dense CPU memory in which each scale covers one run of elements."""
     scale = grid.scale
-    if not _is_rows(x, scale.shape) or not scale.is_cpu or scale.dtype != torch.float32 or not scale.is_contiguous():
+    if not is_plain_cpu(x) or x.dtype != torch.float32:
         return False
-    return library() is not None
-
-
-def serves_backward(grad: Tensor, inside: Tensor, slope: Tensor | None, scale_shape: torch.Size) -> bool:
-    if torch.is_grad_enabled() or not _is_rows(grad, scale_shape) or grad.stride() != inside.stride():
+    if not scale.is_cpu or scale.dtype != torch.float32 or not scale.is_contiguous():
         return False
-    return (slope is None or slope.stride() == grad.stride()) and library() is not None
+    rows = scale.numel()
+    if rows > 1 and (scale.ndim != x.ndim or scale.shape[0] != rows or x.stride(0) * rows != x.numel()):
+        return False
+    dense = x.is_contiguous() or x.permute(sorted(range(x.ndim), key=x.stride, reverse=True)).is_contiguous()
+    return dense and library() is not None
 
 
-def _threads(elements: int) -> int:
-    return torch.get_num_threads() if elements > _ELEMENTS_PER_THREAD else 1
+def _cut(elements: int, rows: int) -> tuple[int, int, int, int]:
+    """Columns, lanes and chunks as `fused.c` means them, and the threads."""
+    columns = elements // rows
+    lanes = min(256, 16 * math.ceil(columns / 512))
+    threads = torch.get_num_threads() if elements > _ELEMENTS_PER_THREAD else 1
+    return columns, lanes, math.ceil(columns / (32 * lanes)), threads
 
 
-def forward(x: Tensor, grid: Grid, relu: bool, masked: bool, sloped: bool) -> Result:
-    kernels, rows, elements = library(), grid.scale.numel(), x.numel()
+def forward(x: Tensor, grid: Grid, relu: int, masked: bool, sloped: bool, rectified: Tensor | None = None) -> Result:
+    """The output, the masks as bits, and the slope. `relu` is 0, 1 or 6; `rectified` receives its float result."""
+    kernels, rows = library(), grid.scale.numel()
     assert kernels is not None
-    y = torch.empty_like(x)
-    inside = torch.empty_like(x, dtype=torch.bool) if masked else None
-    slope = torch.empty_like(x) if sloped else None
+    columns, lanes, chunks, threads = _cut(x.numel(), rows)
+    y, slope = torch.empty_like(x), torch.empty_like(x) if sloped else None
+    masks = x.new_empty(1 if rectified is None else 2, rows * chunks * lanes, dtype=torch.int32) if masked else None
     zero_point = None if grid.zero_point is None else grid.zero_point.float().expand_as(grid.scale).contiguous()
-    pointers = addresses(x, y, inside, slope, grid.scale, zero_point)
-    kernels.forward(*pointers, rows, elements // rows, grid.qmin, grid.qmax, relu, _threads(elements))
-    return y, inside, slope
+    pointers = addresses(x, y, rectified, masks, slope, grid.scale, zero_point)
+    kernels.forward(*pointers, rows, columns, lanes, grid.qmin, grid.qmax, relu, threads)
+    return y, masks, slope
 
 
-def backward(grad: Tensor, inside: Tensor, slope: Tensor | None, shape: torch.Size) -> tuple[Tensor, Tensor | None]:
-    kernels, rows, elements = library(), math.prod(shape), grad.numel()
+def _laid_out(grad: Tensor, strides: tuple[int, ...]) -> Tensor:
+    if all(size == 1 or one == other for size, one, other in zip(grad.shape, grad.stride(), strides, strict=True)):
+        return grad
+    return grad.new_empty_strided(grad.shape, strides).copy_(grad)
+
+
+def serves_backward(grad: Tensor) -> bool:
+    """Not if it is to be differentiated again."""
+    return not torch.is_grad_enabled() and not grad.is_sparse and is_plain_cpu(grad)
+
+
+def backward(
+    grad: Tensor, plain_grad: Tensor | None, masks: Tensor, slope: Tensor | None, strides: tuple[int, ...], rows: int
+) -> tuple[Tensor, Tensor | None]:
+    """By `x`, and by each of the `rows` scales. `plain_grad` is that of `rectified`; `strides` are the output's."""
+    kernels = library()
     assert kernels is not None
-    by_x = torch.empty_like(grad)
-    sums = None if slope is None else grad.new_empty(rows, math.ceil(elements // rows / _CHUNK))
-    kernels.backward(*addresses(grad, inside, slope, by_x, sums), rows, elements // rows, _threads(elements))
-    return by_x, None if sums is None else sums.sum(1).view(shape)
+    columns, lanes, chunks, threads = _cut(grad.numel(), rows)
+    grad, plain_grad = _laid_out(grad, strides), None if plain_grad is None else _laid_out(plain_grad, strides)
+    by_x, sums = grad.new_empty_strided(grad.shape, strides), None if slope is None else grad.new_empty(rows, chunks)
+    kernels.backward(*addresses(grad, plain_grad, masks, slope, by_x, sums), rows, columns, lanes, threads)
+    return by_x, None if sums is None else sums.sum(1)
+
+
+def unpacked(masks: Tensor, shape: torch.Size, strides: tuple[int, ...], rows: int) -> list[Tensor]:
+    """Each mask as booleans."""
+    ones = torch.ones(shape, dtype=torch.float32, device=masks.device)
+    return [backward(ones, None, mask, None, strides, rows)[0].bool() for mask in masks]

@@ -60,7 +60,7 @@ class Oscillation(pl.Callback):
     def on_before_optimizer_step(self, trainer: pl.Trainer, *_: Any) -> None:
         for _key, runner, _name in self._weights if trainer.world_size > 1 else ():
             if runner.batch_norm is not None:  # a folded gain decides the codes, so every rank needs the same one
-                torch.distributed.broadcast(runner.batch_norm.running_var, 0)
+                torch.distributed.broadcast(runner.batch_norm.get_buffer("running_var"), 0)
         strength = self.dampening * (1 - math.cos(math.pi * share_done(trainer))) / 2
         for _key, runner, name in self._weights if strength else ():
             weight, arranged, grid = _on_grid(runner, name)

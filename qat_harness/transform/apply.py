@@ -9,7 +9,7 @@ from torch import nn
 from qat_harness.errors import ConfigError
 from qat_harness.nn.calling import device_of
 from qat_harness.nn.frames import FramedForward, Handler, Handlers, is_transparent
-from qat_harness.nn.handlers import LayerCall, OperationCall, QuantizedForward
+from qat_harness.nn.handlers import FeedingCall, LayerCall, OperationCall, QuantizedForward
 from qat_harness.nn.quantizer import TensorQuantizer
 from qat_harness.nn.registry import kind_of, subclass_for
 from qat_harness.nn.simulation import Simulation
@@ -90,6 +90,9 @@ def _attach(model: nn.Module, slot: str, quantizer: TensorQuantizer) -> None:
 def _handler(model: nn.Module, site: Site) -> Handler:
     if site.layer is not None:
         return LayerCall(model.get_submodule(site.layer))
+    if site.feeds is not None:
+        path, _, name = site.feeds.rpartition(".")
+        return FeedingCall(model.get_submodule(path), name)
     tensors = (*site.inputs, site.output)
     holder = model.get_submodule(next(slot for slot in tensors if slot).rpartition(".")[0])
     *inputs, output = (slot and slot.rpartition(".")[2] for slot in tensors)
@@ -100,13 +103,26 @@ def _open_frames(model: nn.Module, sites: tuple[Site, ...], modules: dict[str, n
     tables: dict[str, tuple[Handlers, Handlers]] = defaultdict(lambda: ({}, {}))
     for site in sites:
         handler = _handler(model, site)
-        for table, index in zip(tables[site.owner], (site.index, site.train_index), strict=True):
+        for table, index in zip(
+            tables[site.owner], (None if site.feeds else site.index, site.train_index), strict=True
+        ):
             if index is not None:
                 table.setdefault(site.op, {})[index] = handler
     # A module without sites needs a frame too, or its calls would be counted as its caller's.
     for name, module in modules.items() if sites else ():
         if name in tables or not (is_transparent(module) or type(module).forward is nn.Module.forward):
             FramedForward(module, *tables[name])
+
+
+def drop_training_sites(model: nn.Module, plan: Plan) -> None:
+    """For a model that will only infer. If no other site is left, its frames go too."""
+    for module in model.modules():
+        if isinstance(forward := module.__dict__.get("forward"), FramedForward):
+            if all(site.feeds for site in plan.sites):
+                forward.remove()
+            for calls in forward.train_handlers.values():
+                for index in [index for index, handler in calls.items() if isinstance(handler, FeedingCall)]:
+                    del calls[index]
 
 
 def apply_plan(model: nn.Module, plan: Plan) -> None:

@@ -61,6 +61,8 @@ class _Placement:
             if output := self.sites.get(node.site, {}).get("output"):
                 self.edges.demands[output].values.append(node.outputs[0])
                 self.sites[node.site]["is_relu"] &= not node.aliased
+        for node in self.regions.nodes:
+            self._place_feed(node)
         return Plan(
             target=self.target,
             layers=tuple(map(self._layer_plan, self.layers.values())),
@@ -155,6 +157,14 @@ class _Placement:
         self.edges.demand(slot, spec, [value])
         self.sites.setdefault(end.site, {}).update(output=slot, is_relu=end.op == "relu")
 
+    def _place_feed(self, node: Node) -> None:
+        if node.family is not Family.RELU or not node.reachable or node.site in self.sites:
+            return
+        for consumer in node.outputs[0].consumers:
+            if consumer.layer in self.layers and self.layers[consumer.layer].activation.static_per_tensor:
+                self.sites[node.site] = {"feeds": join(consumer.layer, "input_quantizer")}
+                return
+
     def _weight_quantizers(self) -> list[QuantizerPlan]:
         """Tied weights that are quantized alike share a quantizer, so they stay one tensor in the export."""
         shared: dict[Hashable, QuantizerPlan] = {}
@@ -174,8 +184,9 @@ class _Placement:
 
     def _operation_notes(self) -> list[Note]:
         notes: dict[SiteKey, Note] = {}
+        acting = {key for key, site in self.sites.items() if "feeds" not in site}
         for node in self.graph.nodes:
-            inside_layer = node.layer is not None or (node.owner in self.layers and node.site not in self.sites)
+            inside_layer = node.layer is not None or (node.owner in self.layers and node.site not in acting)
             if inside_layer or not any(value.variable and value.floating for value in node.inputs):
                 continue
             note = {"treatment": "float", "reason": self.regions.reason(node)}
