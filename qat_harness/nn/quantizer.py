@@ -192,11 +192,7 @@ class TensorQuantizer(nn.Module):
         spec = self.spec
         if not (_can_mark() and torch.is_grad_enabled() and x.requires_grad and self.calibrated):
             return None
-        if (
-            not spec.static_per_tensor
-            or spec.moving_average
-            or self.pre_quant_scale is not None
-        ):
+        if not spec.static_per_tensor or spec.moving_average or self.pre_quant_scale is not None:
             return None
         if (both := rectify_and_quantize(x, self.grid(), relu, in_place)) is None:
             return None
