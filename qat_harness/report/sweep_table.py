@@ -31,12 +31,15 @@ def _change(row: Any) -> str:
     return mean if pd.isna(half) else f"{mean} ± {wording.change(half, row['metric'])[1:]}"
 
 
+def _keys(summary: pd.DataFrame) -> list[str]:
+    return list(summary.columns[1 : summary.columns.get_loc("metric")])
+
+
 def cells(summary: pd.DataFrame) -> dict[str, list[str]]:
     """Each column's title and texts. A column with nothing to say is left out."""
     rows = summary.to_dict("records")
-    keys = list(summary.columns[1 : summary.columns.get_loc("metric")])
     columns = {"#": [str(number) for number in summary.index]}
-    columns |= {key: [shown(row[key]) for row in rows] for key in keys}
+    columns |= {key: [shown(row[key]) for row in rows] for key in _keys(summary)}
     stages = [stage for stage in ("control", "ptq", "qat") if summary[stage].notna().any()]
     for stage in stages + ["test"] * bool(summary["ptq"].isna().any()):
         columns[stage] = [wording.score(row[stage], row["metric"]) for row in rows]
@@ -60,16 +63,30 @@ def failures(results: pd.DataFrame) -> list[tuple[str, str, str]]:
     return list(zip(labels(failed, keys), failed["error"].map(str), failed["folder"], strict=True))
 
 
+def _table(columns: dict[str, list[str]]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for title in columns:
+        table.add_column(Text(title.removeprefix("quant.").replace(".", ".\n")), justify="right", overflow="fold")
+    for row in zip(*columns.values(), strict=True):
+        table.add_row(*map(Text, row))
+    return table
+
+
+def _print_summary(console: Console, summary: pd.DataFrame) -> None:
+    """If the keys that vary do not fit beside the scores, as between presets, they are listed below."""
+    columns = cells(summary)
+    if console.measure(_table(columns), options=console.options.update_width(10_000)).maximum <= console.width:
+        console.print(_table(columns))
+        return
+    console.print(_table({title: texts for title, texts in columns.items() if title not in _keys(summary)}))
+    for number, setting in summary["setting"].items():
+        console.print(Text(f"{number:>2}  {setting}"), soft_wrap=True)
+
+
 def print_sweep(console: Console, results: pd.DataFrame) -> None:
     summary = summarize(results)
     if len(summary):
-        columns = cells(summary.head(_MOST_ROWS))
-        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-        for title in columns:
-            table.add_column(Text(title.removeprefix("quant.").replace(".", ".\n")), justify="right", overflow="fold")
-        for row in zip(*columns.values(), strict=True):
-            table.add_row(*map(Text, row))
-        console.print(table)
+        _print_summary(console, summary.head(_MOST_ROWS))
         more = f" These are the best {_MOST_ROWS} of {len(summary)} settings." if len(summary) > _MOST_ROWS else ""
         console.print(Text(caption(summary) + more))
     for setting, error, _ in failures(results)[:_MOST_ROWS]:

@@ -101,3 +101,12 @@ def test_users_text_stays_text_in_the_report_and_the_csv(tmp_path):
     page = (tmp_path / "report.html").read_text()
     assert "&lt;b&gt;$^" in page and "<b>$" not in page and not re.search(r'(src|href)="(?!data:|#)', page)
     assert "'=1+1" in set(pd.read_csv(tmp_path / "results.csv")["model.name"])
+
+
+@pytest.mark.parametrize(("name", "listed"), [("small", False), ("a_long_name_" * 6, True)])
+def test_settings_too_wide_for_the_terminal_are_listed_below_the_scores(name, listed, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    write_results(tmp_path, {name: [0.8125], "other": [0.7]}, "model.name")
+    report([tmp_path], tmp_path)
+    printed = capsys.readouterr().out
+    assert "81.25%" in printed and name in printed and (f" 1  model.name={name}" in printed) == listed
