@@ -90,6 +90,7 @@ def exercise(make, folder):
     qh.save(model.eval(), folder / "model.pt")
     loaded = qh.load(folder / "model.pt", fresh)
     assert torch.equal(tensors(call(loaded, inputs))[0], tensors(call(model, inputs))[0])
+    assert error(tensors(call(qh.convert(loaded), inputs))[0], tensors(call(model, inputs))[0]) < 0.04
     # In a deep model, one value on a rounding tie spreads until the two differ by about the rounding noise itself.
     return model, runtime_ops(assert_parity(loaded, inputs, folder, tolerance=0.04))
 

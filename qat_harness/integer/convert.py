@@ -12,7 +12,7 @@ from qat_harness.integer.linear import IntLinear, has_int8_gemm
 from qat_harness.integer.runner import IntegerRunner
 from qat_harness.integer.semi_structured import use_semi_structured
 from qat_harness.integer.weight import PackedWeight
-from qat_harness.nn.frames import FoldedForward, WrappedForward
+from qat_harness.nn.frames import FoldedForward, FramedForward, WrappedForward
 from qat_harness.nn.layers import QuantLinear
 from qat_harness.nn.registry import kind_of
 from qat_harness.nn.simulation import Simulation, runners
@@ -82,6 +82,8 @@ def _convert_layer(layer: Any, plan: LayerPlan, weights: dict[str, PackedWeight]
     if replaced:
         if layer.bias is not None and (activation.dynamic or layer.input_quantizer.calibrated):
             layer.packed["weight"].bias.copy_(runner.deployed_bias(layer.weight, layer.bias))
+        if "forward" in vars(layer):  # without a frame like the layer's, its arithmetic would hit its caller's sites
+            FramedForward(layer.packed["weight"], {})
         return layer.packed["weight"]
     for name in weights:
         forget_mask(layer, name)

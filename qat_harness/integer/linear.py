@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from qat_harness.integer import legacy_kernels
 from qat_harness.integer.gemm import Kernel, dense_kernel, int_mm, sparse_kernel
 from qat_harness.integer.weight import PackedWeight
+from qat_harness.nn.frames import in_frame
 from qat_harness.numerics.integer import Grid, code_range, codes, spanning
 from qat_harness.numerics.native import is_plain_cpu
 from qat_harness.spec import QuantSpec
@@ -69,7 +70,7 @@ class IntLinear(nn.Module):
     @property
     def weight(self) -> Tensor:
         """Dequantized, for code that looks at a layer's weight."""
-        return self.packed.dequantized()
+        return in_frame({}, self.packed.dequantized)
 
     @property
     def kernel(self) -> str:

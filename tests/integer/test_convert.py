@@ -44,6 +44,17 @@ def test_each_layer_converts_and_reloads(case, tmp_path):
     assert torch.equal(*(tensors(call(each, inputs))[0] for each in (qh.load(tmp_path / "model.pt", fresh), converted)))
 
 
+def test_a_converted_linears_own_arithmetic_is_not_taken_for_its_parents():
+    def gated(self, x):
+        x = self.gate(x).sigmoid() * self.up(x).to(self.up.weight.dtype)
+        return self.down(x + self.side(x))
+
+    parts = {name: nn.Linear(16, 16) for name in ("gate", "up", "side", "down")}
+    model = quantized(Lambda(gated, **parts), x := torch.randn(32, 16))
+    assert {site.op for site in model._quant_plan.sites} == {"mul", "add"}
+    assert_converts(model, x)
+
+
 SETTINGS = [
     "num_bits=8",
     "num_bits=7 target=layers",
