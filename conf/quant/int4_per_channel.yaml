@@ -11,5 +11,6 @@ quant:
     learn_amax: true
 
 qat:
-  lr: 5.0e-4
+  epochs: 2
+  lr: 2.0e-3
   amax_lr: 1.0e-2
