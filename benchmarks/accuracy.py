@@ -1,7 +1,8 @@
 """W4A4 and W2A2 accuracy beside Brevitas and ModelOpt: one checkpoint, the same batches, the same three learning rates.
 
 Every tool has per-channel weights, quantizes layer inputs, keeps the first and last layer at 8 bits, and trains in the
-same loop with no distillation. The learning rate is chosen on validation.
+same loop with no distillation. One learning rate serves weights and ranges. It is chosen on validation with the first
+draw of batches, and then used on the other draws.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import copy
 import warnings
 from itertools import islice
 from pathlib import Path
+from statistics import fmean
 
 import torch
 import torch.nn.functional as F
@@ -20,7 +22,6 @@ from qat_harness.data.idx import FASHION_FORMAT, read_mnist
 from qat_harness.data.in_memory import image_data
 
 ENDS = ("conv1", "fc")
-RANGE_LR = 1e-2  # for ranges that are learned in log space
 
 
 def ours(model, bits, batches):
@@ -88,10 +89,9 @@ def accuracy(model, batches):
     return 100 * torch.cat([model.eval()(x).argmax(1) == labels for x, labels in batches]).float().mean().item()
 
 
-def trained(model, batches, lr):
-    ranges = [each for name, each in model.named_parameters() if name.endswith("log_gain")]
-    rest = [each for name, each in model.named_parameters() if not name.endswith("log_gain")]
-    optimizer = torch.optim.Adam([{"params": rest}, {"params": ranges, "lr": RANGE_LR}], lr)
+def trained(tool, dense, bits, batches, lr):
+    model = TOOLS[tool](copy.deepcopy(dense), bits, [x for x, _ in batches[:8]])
+    optimizer = torch.optim.Adam(model.parameters(), lr)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(batches))
     for x, labels in batches:
         optimizer.zero_grad()
@@ -106,6 +106,7 @@ def main():
     parser.add_argument("checkpoint", help="the model.pt of a float resnet8 run on fashion_mnist")
     parser.add_argument("root", type=Path, help="the folder of the Fashion-MNIST files")
     parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--draws", type=int, default=3)
     parser.add_argument("--bits", type=int, nargs="+", default=[4, 2])
     parser.add_argument("--lrs", type=float, nargs="+", default=[5e-4, 2e-3, 8e-3])
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS))
@@ -113,15 +114,17 @@ def main():
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
     data = image_data(*read_mnist("fashion_mnist", given.root), 10, Sampling(128), FASHION_FORMAT, flip=True)
-    dense, batches = qh.load(given.checkpoint), list(islice(data.train, given.steps))
+    dense = qh.load(given.checkpoint)
+    first, *others = (list(islice(data.train, given.steps)) for _ in range(given.draws))
     print(f"float: test {accuracy(dense, data.test):.2f}")
     for bits in given.bits:
         for tool in given.tools:
-            starts = (TOOLS[tool](copy.deepcopy(dense), bits, [x for x, _ in batches[:8]]) for _ in given.lrs)
-            models = {lr: trained(start, batches, lr) for lr, start in zip(given.lrs, starts, strict=True)}
+            models = {lr: trained(tool, dense, bits, first, lr) for lr in given.lrs}
             scores = {lr: round(accuracy(model, data.val), 2) for lr, model in models.items()}
-            test = accuracy(models[max(scores, key=scores.get)], data.test)
-            print(f"W{bits}A{bits} {tool}: test {test:.2f}; validation by learning rate {scores}", flush=True)
+            lr = max(scores, key=scores.get)
+            chosen = [models[lr], *(trained(tool, dense, bits, batches, lr) for batches in others)]
+            tests = [round(accuracy(model, data.test), 2) for model in chosen]
+            print(f"W{bits}A{bits} {tool}: test {fmean(tests):.2f} {tests}; validation by rate {scores}", flush=True)
 
 
 if __name__ == "__main__":
