@@ -44,7 +44,7 @@ def main(folder):
             with Bars(console, shown=True, transient=True).stage("qat") as advance:
                 assignment.carry_out(bench, model, logger, advance, devices=1)
 
-        times = rounds({"bare": bare, "harness": harness}, 5)
+        times = rounds({"bare": bare, "harness": harness}, 11)
     print(f"the harness over a bare loop: {ratio(times['harness'], times['bare'])}")
 
 

@@ -129,7 +129,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", help="on cuda: resnet50 and gpt2, under bf16")
     parser.add_argument("--models", nargs="+", choices=MODELS)
-    parser.add_argument("--repeats", type=int, default=15)
+    parser.add_argument("--repeats", type=int, default=31)
     parser.add_argument("--no-peers", action="store_true")
     given = parser.parse_args()
     warnings.simplefilter("ignore")

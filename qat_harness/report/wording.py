@@ -20,7 +20,7 @@ def score(value: float | None, metric: str) -> str:
 def change(value: float | None, metric: str) -> str:
     if value is None or value != value:
         return "–"
-    return f"{value * 100:+.2f}" if metric in _FRACTIONS else f"{value:+.3g}"
+    return f"{value * 100:+z.2f}" if metric in _FRACTIONS else f"{value:+.3g}"
 
 
 def size(count: float | None) -> str:
