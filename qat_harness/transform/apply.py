@@ -116,13 +116,15 @@ def _open_frames(model: nn.Module, sites: tuple[Site, ...], modules: dict[str, n
 
 def drop_training_sites(model: nn.Module, plan: Plan) -> None:
     """For a model that will only infer. If no other site is left, its frames go too."""
+    only_feeds = all(site.feeds for site in plan.sites)
     for module in model.modules():
-        if isinstance(forward := module.__dict__.get("forward"), FramedForward):
-            if all(site.feeds for site in plan.sites):
-                forward.remove()
-            for calls in forward.train_handlers.values():
-                for index in [index for index, handler in calls.items() if isinstance(handler, FeedingCall)]:
-                    del calls[index]
+        if not isinstance(forward := module.__dict__.get("forward"), FramedForward):
+            continue
+        if only_feeds:
+            forward.remove()
+        for calls in forward.train_handlers.values():
+            for index in [index for index, handler in calls.items() if isinstance(handler, FeedingCall)]:
+                del calls[index]
 
 
 def apply_plan(model: nn.Module, plan: Plan) -> None:
