@@ -1,5 +1,6 @@
 /* Exact int8 products for x86 CPUs without VNNI, where torch._int_mm is a plain loop and the libraries' fast kernels
-   saturate. Both operands are widened to 16 bits, so pairs of products add up in 32. */
+   saturate. Both operands are widened to 16 bits, so pairs of products add up in 32. The block-sparse product also has
+   a VNNI form. */
 #include <immintrin.h>
 #include <stdint.h>
 
@@ -55,7 +56,34 @@ void dense(const int16_t *x, const int8_t *w, int32_t *y, int64_t batch, int64_t
             }
 }
 
-/* The same for 1×4 blocks in CSR form. The batch is cut into chunks of 32: x is (chunks, depth / 2, 32, 2) and
+#ifdef __AVX512VNNI__
+/* The bits in which `sparse` takes each code. */
+int sparse_width(void) { return 8; }
+
+/* As below, but x is (chunks, depth / 4, 32, 4) bytes, so that a whole block meets a chunk at once. VNNI wants unsigned
+   inputs: each gets 128 added, and `offset` gathers what that adds to the sums. */
+void sparse(const int32_t *x, const int32_t *pointers, const int32_t *columns, const int32_t *blocks, int32_t *y,
+            int64_t chunks, int64_t outputs, int64_t depth, int64_t threads) {
+#pragma omp parallel for collapse(2) num_threads(threads)
+    for (int64_t chunk = 0; chunk < chunks; chunk++)
+        for (int64_t n = 0; n < outputs; n++) {
+            const __m512i shift = _mm512_set1_epi8(-128);
+            __m512i sums[2] = {0}, offset = {0};
+            for (int64_t block = pointers[n]; block < pointers[n + 1]; block++) {
+                const int32_t *inputs = x + (chunk * depth / 4 + columns[block]) * 32;
+                const __m512i weights = _mm512_set1_epi32(blocks[block]);
+                offset = _mm512_dpbusd_epi32(offset, shift, weights);
+                for (int i = 0; i < 2; i++)
+                    sums[i] = _mm512_dpbusd_epi32(sums[i], _mm512_loadu_si512(inputs + 16 * i) ^ shift, weights);
+            }
+            for (int i = 0; i < 2; i++)
+                _mm512_storeu_si512(y + (chunk * outputs + n) * 32 + 16 * i, _mm512_sub_epi32(sums[i], offset));
+        }
+}
+#else
+int sparse_width(void) { return 16; }
+
+/* The product for 1×4 blocks in CSR form. The batch is cut into chunks of 32: x is (chunks, depth / 2, 32, 2) and
    y is (chunks, outputs, 32), so that one pair of weights meets a whole chunk at once. */
 void sparse(const int16_t *x, const int32_t *pointers, const int32_t *columns, const int32_t *weight_pairs, int32_t *y,
             int64_t chunks, int64_t outputs, int64_t depth, int64_t threads) {
@@ -75,3 +103,4 @@ void sparse(const int16_t *x, const int32_t *pointers, const int32_t *columns, c
             for (int i = 0; i < 4; i++) _mm256_storeu_si256((__m256i *)(y + (chunk * outputs + n) * 32) + i, sums[i]);
         }
 }
+#endif

@@ -66,15 +66,17 @@ def sparse_kernel(weight: Tensor) -> Kernel | None:
     """Skips the weight's empty 1×4 blocks."""
     if (kernels := library()) is None:
         return None
-    stored = pack_blocks(weight, torch.zeros_like(weight), (1, 4), width=16)
+    width = kernels.sparse_width()
+    dtype, name = (torch.int8, "VNNI") if width == 8 else (torch.int16, "AVX2")
+    stored = pack_blocks(weight, torch.zeros_like(weight), (1, 4), width=width)
     parts = stored["row_pointers"], stored["column_indices"].int(), stored["values"]
 
     def run(x: Tensor) -> Tensor:
-        padded = F.pad(x.to(torch.int16), (0, -x.shape[1] % 4, 0, -len(x) % _CHUNK)).contiguous()
-        pairs = padded.view(torch.int32).unflatten(0, (-1, _CHUNK)).transpose(1, 2).contiguous()
-        y = torch.empty(len(pairs), len(weight), _CHUNK, dtype=torch.int32)
-        sizes = len(pairs), len(weight), padded.shape[1], torch.get_num_threads()
-        kernels.sparse(*native.addresses(pairs, *parts, y), *sizes)
+        padded = F.pad(x.to(dtype), (0, -x.shape[1] % 4, 0, -len(x) % _CHUNK)).contiguous()
+        words = padded.view(torch.int32).unflatten(0, (-1, _CHUNK)).transpose(1, 2).contiguous()
+        y = torch.empty(len(words), len(weight), _CHUNK, dtype=torch.int32)
+        sizes = len(words), len(weight), padded.shape[1], torch.get_num_threads()
+        kernels.sparse(*native.addresses(words, *parts, y), *sizes)
         return y.transpose(1, 2).reshape(-1, len(weight))[: len(x)]
 
-    return Kernel("block-sparse int8 AVX2", run)
+    return Kernel(f"block-sparse int8 {name}", run)
