@@ -19,7 +19,7 @@ from qat_harness.plan import SITE_HOLDER, MaskPlan, Plan, join
 from qat_harness.sparsity.masks import is_mask_state, mask_plans, record
 from qat_harness.transform.apply import apply_plan, misfit, plan_of
 
-FORMAT, VERSION = "qat_harness.model", 1
+FORMAT, VERSION = "qat_harness.model", 2
 Snapshot = dict[str, Any]
 
 

@@ -7,7 +7,7 @@ the same scale belong to one quantizer.
 from typing import Literal
 
 from qat_harness.settings import Settings
-from qat_harness.spec import QuantSpec, Target
+from qat_harness.spec import QuantSpec, Rule, Target
 
 SITE_HOLDER = "site_quantizers"  # the child module that holds the quantizers of functional operations
 
@@ -22,12 +22,26 @@ class Layout(Settings):
     groups: int = 1
 
 
+class Equalizer(Settings):
+    """A quantizer's part in a group of them that stretch the same channels by the same factors."""
+
+    group: int
+    shape: tuple[int, ...]  # of its factors: `(channels, 1, ...)`, or for a weight, to broadcast against it
+    cost: float = 0.0  # elements that the group multiplies at run time, as a share of all that the model quantizes
+
+
 class QuantizerPlan(Settings):
     slots: tuple[str, ...]
     spec: QuantSpec
     shape: tuple[int, ...] = ()  # of its amax
     layout: Layout | None = None  # weights only
     channel_axis: int = -1  # activations only: the dimension that blocks run along
+    chosen: tuple[str, ...] = ()  # the keys of `spec` that the config left unset
+    users: tuple[str, ...] = ()  # the layers and operations that it is there for
+    flat_below: float | None = None  # what reads the tensor gives the same result for any value below this
+    flat_above: float | None = None
+    equalizer: Equalizer | None = None
+    paired: bool = False  # weights only: neighbouring codes obey the bound of `numerics/pairs.py`
 
 
 class LayerPlan(Settings):
@@ -68,6 +82,8 @@ class Note(Settings):
 
 class Plan(Settings):
     target: Target
+    portable: bool = False
+    rules: tuple[Rule, ...] = ()  # those that it was made with
     layers: tuple[LayerPlan, ...] = ()
     quantizers: tuple[QuantizerPlan, ...] = ()
     sites: tuple[Site, ...] = ()

@@ -12,7 +12,7 @@ from qat_harness.settings import Settings
 
 NumBits = Annotated[int, Field(ge=2, le=16)]
 Target = Literal["onnxruntime", "tensorrt", "layers"]
-Calibrator = Literal["max", "percentile", "mse", "entropy"]
+Calibrator = Literal["max", "percentile", "mse", "entropy", "tails"]
 Format = Literal["int", "binary", "ternary", "fp8_e4m3", "fp8_e5m2", "mxfp8", "mxfp4", "nvfp4"]
 
 _SIGNED = {"symmetric": True, "unsigned": False, "narrow_range": True}
@@ -31,15 +31,15 @@ _IMPLIED: dict[str, dict[str, Any]] = {
 
 
 class QuantSpec(Settings):
-    """How one tensor is quantized."""
+    """How one tensor is quantized. A key that is None is chosen when the quantizers are placed."""
 
     enabled: bool = True
     format: Format = "int"
     num_bits: NumBits = 8
     axis: Annotated[int, Field(ge=-5, le=4)] | None = None
-    calibrator: Calibrator = "max"
+    calibrator: Calibrator | None = None
     percentile: float = Field(99.99, gt=0, le=100)
-    symmetric: bool = True
+    symmetric: bool | None = None
     unsigned: bool | None = None  # None: unsigned wherever the tensor cannot be negative
     narrow_range: bool = False
     dynamic: bool = False
@@ -47,28 +47,38 @@ class QuantSpec(Settings):
     learn_amax: bool = False
     moving_average: Annotated[float, Field(gt=0, le=1)] | None = None  # each training batch's share in the range
     smooth: Annotated[float, Field(ge=0, le=1)] | None = None  # SmoothQuant's alpha, for the inputs of Linear layers
+    equalize: bool | None = None  # stretches an activation's small channels, where that gains precision
+    tune: bool | None = None  # fits a weight's range to its layer's inputs, if the model's output is off
 
     @model_validator(mode="before")
     @classmethod
     def _default_calibrator(cls, data: Any) -> Any:
-        if isinstance(data, Mapping) and data.get("calibrator") is None:
-            return dict(data) | {"calibrator": "mse" if data.get("learn_amax") is True else "max"}
+        """A learned range starts from the MSE optimum."""
+        if isinstance(data, Mapping) and data.get("calibrator") is None and data.get("learn_amax") is True:
+            return dict(data) | {"calibrator": "mse"}
         return data
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.dynamic + self.learn_amax + (self.moving_average is not None) > 1:
             raise ValueError("a range can be only one of dynamic, learned (learn_amax) and a moving_average")
-        if not self.integer and (self.learn_amax or self.calibrator in ("mse", "entropy")):
+        if not self.integer and (self.learn_amax or self.calibrator in ("mse", "entropy", "tails")):
             raise ValueError(f"{self.format} takes the max or percentile calibrator, and no learn_amax")
+        if self.equalize and not self.frozen_per_tensor:
+            raise ValueError("equalize needs integers under one frozen range: not dynamic, learned or along an axis")
+        if self.tune and not self.static_per_output:
+            raise ValueError("tune needs a static integer range for each output channel: axis 0, and no block_size")
         if self.block_size is not None and self.block_size < 1 and self.block_size != -1:
             raise ValueError(f"block_size is {self.block_size}; it must be positive, -1 for whole rows, or null")
         return self
 
     def overridden(self, changes: Mapping[str, Any], under: str = "") -> Self:
-        """As a rule leaves it. Like any learned range, one that the rule switches on starts from the MSE optimum."""
-        start = {"calibrator": None} if changes.get("learn_amax") and self.calibrator == "max" else {}
-        return self.parse(self.plain() | start | dict(changes), under) if changes else self
+        """As a rule leaves it."""
+        return self.parse(self.plain() | dict(changes), under) if changes else self
+
+    def filled(self, **defaults: Any) -> Self:
+        """With these values for those of the keys that are not set."""
+        return self.model_copy(update={key: value for key, value in defaults.items() if getattr(self, key) is None})
 
     def settled(self) -> Self:
         """With the keys that its format decides."""
@@ -87,9 +97,22 @@ class QuantSpec(Settings):
         """Whether one fixed scale serves integer codes, as integer convolution kernels need of their input."""
         return self.enabled and self.integer and not self.dynamic and self.axis is None and self.block_size is None
 
+    @property
+    def static_per_output(self) -> bool:
+        return self.format == "int" and not self.dynamic and self.axis == 0 and self.block_size is None
+
+    @property
+    def frozen_per_tensor(self) -> bool:
+        """Whether it has one integer range, which training leaves as calibration set it."""
+        whole = self.axis is None and self.block_size is None
+        return self.integer and whole and not (self.dynamic or self.learn_amax or self.moving_average)
+
 
 class Rule(Settings):
-    """Settings for the layers that `match` (a name, a parent's name or a glob) or `type` selects."""
+    """Settings for the layers that `match` (a name, a parent's name or a glob) or `type` selects.
+
+    A `match` that fits no module may name operations, or quantizers, as `describe` prints them.
+    """
 
     match: str | None = Field(None, coerce_numbers_to_str=True)
     type: str | None = None
@@ -107,7 +130,10 @@ class Rule(Settings):
         return f"{{match: {self.match}}}" if self.type is None else f"{{type: {self.type}}}"
 
 
-_ROLE_DEFAULTS: dict[str, dict[str, Any]] = {"weight": {"axis": 0, "narrow_range": True}, "activation": {}}
+_ROLE_DEFAULTS: dict[str, dict[str, Any]] = {
+    "weight": {"axis": 0, "narrow_range": True, "symmetric": True},
+    "activation": {},
+}
 
 
 def check_roles(weight: QuantSpec, activation: QuantSpec, target: Target) -> None:
@@ -122,12 +148,16 @@ def check_roles(weight: QuantSpec, activation: QuantSpec, target: Target) -> Non
         raise ConfigError(f"activation.format is {activation.format}, which is a scheme for weights only")
     if weight.smooth is not None:
         raise ConfigError("weight.smooth: set activation.smooth, which scales the weight to match")
+    if activation.tune:
+        raise ConfigError("activation.tune: only weights are tuned. The tails calibrator does the like for activations")
+    if weight.equalize:
+        raise ConfigError("weight.equalize: set activation.equalize, which scales the weight to match")
     if activation.enabled and not activation.dynamic and (activation.axis == 0 or activation.block_size is not None):
         raise ConfigError(
             "activation.axis=0 and activation.block_size depend on the batch: set activation.dynamic=true"
         )
     for role, spec in (("weight", weight), ("activation", activation)):
-        if target == "tensorrt" and spec.enabled and (spec.unsigned or not spec.symmetric):
+        if target == "tensorrt" and spec.enabled and (spec.unsigned or spec.symmetric is False):
             raise ConfigError(f"TensorRT has only signed symmetric integers: check {role}.symmetric, {role}.unsigned")
 
 
@@ -138,6 +168,7 @@ class QuantConfig(Settings):
     num_bits: NumBits = 8
     first_last_bits: NumBits | None = None  # the first and the last layer get at least so many integer bits
     target: Target = "onnxruntime"
+    portable: bool = True  # bounds int8 weights so that no x86 kernel can saturate
     weight: QuantSpec = Field(default_factory=QuantSpec)
     activation: QuantSpec = Field(default_factory=QuantSpec)
     rules: tuple[Rule, ...] = ()
@@ -171,10 +202,10 @@ class QuantConfig(Settings):
 
     @classmethod
     def defaults(cls) -> dict[str, Any]:
-        """Every key with its default, each role's `num_bits` and `calibrator` left to follow other keys."""
+        """Every key with its default, each role's `num_bits` left to follow the common one."""
         data = cls().plain()
         for role in _ROLE_DEFAULTS:
-            data[role] |= {"num_bits": None, "calibrator": None}
+            data[role] |= {"num_bits": None}
         return data
 
     @classmethod

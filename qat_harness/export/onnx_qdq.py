@@ -10,7 +10,10 @@ import torch
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 from torch import Tensor
 
+from qat_harness.export.onnx_nodes import constant_of, is_placeholder, relu_limit
+from qat_harness.export.onnx_stretch import fold_stretches
 from qat_harness.export.onnx_trace import DOMAIN, Weight
+from qat_harness.export.onnx_tuning import fuse_silus, pad_stems
 from qat_harness.nn.folding import has_output_scales
 from qat_harness.nn.quantizer import TensorQuantizer
 from qat_harness.numerics.granularity import channels_first
@@ -39,15 +42,6 @@ def _dequantized(value: ir.Value | None) -> bool:
     if node is not None and node.op_type in _MOVES:
         return _dequantized(node.inputs[0])
     return node is not None and node.op_type == "DequantizeLinear"
-
-
-def _relu_limit(node: ir.Node | None) -> float | None:
-    """The top of a ReLU or ReLU6, or None for any other node."""
-    if node is None or node.op_type not in ("Relu", "Clip"):
-        return None
-    constants = [None if value is None else ir.convenience.get_const_tensor(value) for value in node.inputs[1:]]
-    bounds = [None if constant is None else constant.numpy().item() for constant in constants]
-    return float("inf") if node.op_type == "Relu" else 6.0 if bounds == [0, 6] else None
 
 
 class _Expansion:
@@ -105,7 +99,7 @@ class _Expansion:
             scale = self.constant(f"{name}.scale", grid.scale, np.float32)
             zero_point = self.constant(f"{name}.zero_point", zero + offset, dtype)
             relu: Any = x.producer()
-            if self.target == "onnxruntime" and spec.static_per_tensor and (limit := _relu_limit(relu)) is not None:
+            if self.target == "onnxruntime" and spec.static_per_tensor and (limit := relu_limit(relu)) is not None:
                 # The same as clamping the codes, and the operator before it can then be an integer one.
                 source, low, high = (
                     relu.inputs[0],
@@ -125,6 +119,18 @@ class _Expansion:
         y = self.barrier(y) if along or fenced else y  # integer kernels take one activation scale
         self.quantized[x, index] = self.quantized[y, index] = y
         return y
+
+    def _times(self, x: ir.Value, name: str, factors: Tensor) -> ir.Value:
+        shape = [-1] + [1] * (self.at.attributes["rank"].as_int() - 1)
+        return self.op("Mul", x, self.constant(name, factors.reshape(shape), np.float32))
+
+    def stretch(self, index: int, x: ir.Value) -> ir.Value:
+        quantizer: Any = self.quantizers[index]
+        return self._times(x, f"{quantizer.name}.stretch", quantizer._equalizer)
+
+    def shrink(self, index: int, x: ir.Value) -> ir.Value:
+        quantizer: Any = self.quantizers[index]
+        return self._times(x, f"{quantizer.name}.shrink", 1 / quantizer._equalizer)
 
     @staticmethod
     def _requantizes(x: Any, scale: ir.Value) -> bool:
@@ -181,6 +187,7 @@ class _Expansion:
         spec, layout, users = quantizer.spec, quantizer.layout, self.at.outputs[0].consumers()
         assert layout is not None
         self.weighted.update(users)
+        grid = grid._replace(scale=grid.scale * weight.output_factors)
         fusable = all(user.op_type == "Conv" and self._fusable(spec, user.inputs[0]) for user in users)
         along_inputs = spec.axis == 1 or spec.block_size is not None
         if grid.scale.ndim and layout.groups > 1 and (layout.output_axis == 0) == (spec.axis == 1):
@@ -230,14 +237,16 @@ class _Expansion:
         return self.op("Mul", y, of_rows("scale", grid.scale))
 
     def bias(self, index: int, _float: ir.Value) -> ir.Value:
-        name, (_, _, bias, step) = self.weights[index].name, self.weights[index].frozen
+        weight = self.weights[index]
+        name, (_, _, bias, step) = weight.name, weight.frozen
         assert bias is not None
         if step is not None:
             stored = self.constant(f"{name}.bias", (bias / step).round().to(torch.int32), np.int32)
-            scale = self.constant(f"{name}.bias_scale", step, np.float32)
+            scale = self.constant(f"{name}.bias_scale", step * weight.output_factors, np.float32)
             return self.op("DequantizeLinear", stored, scale, **({"axis": 0} if step.ndim else {}))
+        bias = bias * weight.output_factors
         if self.target != "tensorrt":  # ONNX Runtime would round a bias that it finds inside the operator
-            rank = self.weights[index].frozen.codes.ndim
+            rank = weight.frozen.codes.ndim
             for conv in self.at.outputs[0].consumers():
                 column = self.constant(f"{name}.bias", bias.reshape(-1, *[1] * (rank - 2)), np.float32)
                 self._add_after(conv, column)
@@ -264,10 +273,10 @@ class _Expansion:
     def _global_average(self, node: ir.Node) -> None:
         """ONNX Runtime has an integer GlobalAveragePool, but no integer ReduceMean."""
         x: Any = node.inputs[0]
-        given = ir.convenience.get_const_tensor(node.inputs[1]) if len(node.inputs) > 1 and node.inputs[1] else None
+        given = constant_of(node.inputs[1]) if len(node.inputs) > 1 else None
         if given is None or x.shape is None or len(x.shape) < 3 or not _dequantized(x):
             return
-        if sorted(axis % len(x.shape) for axis in given.numpy().flat) == list(range(2, len(x.shape))):
+        if sorted(axis % len(x.shape) for axis in given.flat) == list(range(2, len(x.shape))):
             self.at = node
             y = self.op("GlobalAveragePool", x)
             self._replace(node, y if node.attributes.get_int("keepdims", 1) else self.op("Squeeze", y, node.inputs[1]))
@@ -281,18 +290,19 @@ class _Expansion:
 
     def _unshare_weights(self) -> None:
         """A layer that is called twice gets a DequantizeLinear for each call."""
-        for node in [node for node in self.graph if (node.domain, node.op_type) == (DOMAIN, "Weight")]:
+        for node in [node for node in self.graph if is_placeholder(node, "Weight") or is_placeholder(node, "Bias")]:
             self.at = node
             for user, position in list(self.at.outputs[0].uses())[1:]:
-                twin = self.op("Weight", *self.at.inputs, **self.at.attributes)
+                twin = self.op(node.op_type, *self.at.inputs, **self.at.attributes)
                 twin.producer().domain = DOMAIN  # type: ignore[union-attr]
                 user.replace_input_with(position, twin)
 
     def run(self) -> None:
         self._unshare_weights()
+        fold_stretches(self.graph, self.quantizers, self.weights)
         # Activations come first: how a weight is stored depends on the input that it meets.
-        for kind in ("Activation", "Weight", "Linear", "Embedding", "Bias", "Guard"):
-            for node in [node for node in self.graph if (node.domain, node.op_type) == (DOMAIN, kind)]:
+        for kind in ("Stretch", "Shrink", "Activation", "Weight", "Linear", "Embedding", "Bias", "Guard"):
+            for node in [node for node in self.graph if is_placeholder(node, kind)]:
                 self.at = node
                 self._replace(node, getattr(self, kind.lower())(node.attributes["index"].as_int(), *node.inputs))
         for node in list(self.graph):
@@ -307,6 +317,9 @@ def expand(model: ir.Model, target: Target, quantizers: list[TensorQuantizer], w
     for node in model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, which would hold the user's paths and outweigh a small model
     _Expansion(model.graph, target, quantizers, weights).run()
+    if target == "onnxruntime":
+        fuse_silus(model)
+        pad_stems(model.graph)
     model.graph.opset_imports.pop(DOMAIN, None)
     model.graph.sort()
     RemoveUnusedNodesPass()(model)

@@ -18,7 +18,7 @@ from qat_harness.export.branches import Branches
 from qat_harness.export.signature import Signature
 from qat_harness.nn.calling import tensors_in
 from qat_harness.nn.folding import FrozenWeight
-from qat_harness.nn.frames import FoldedForward
+from qat_harness.nn.frames import FoldedForward, Function
 from qat_harness.nn.quantizer import UNNAMED, TensorQuantizer
 from qat_harness.nn.simulation import Simulation, runners
 from qat_harness.nn.slots import slots
@@ -34,6 +34,7 @@ class Weight:
     name: str
     quantizer: TensorQuantizer
     frozen: FrozenWeight
+    output_factors: Tensor | float = 1.0  # an equalizer's, which a convolution's scales take on
 
 
 def _placeholder(
@@ -51,13 +52,23 @@ class _Activation(nn.Module):
         super().__init__()
         self.index, self.__dict__["quantizer"] = index, quantizer  # not a child, or its state would be exported
 
-    def forward(self, x: Tensor, relu: bool = False) -> Tensor:
+    def _scaled(self, kind: str, x: Tensor) -> Tensor:
         quantizer: Any = self.quantizer
-        x = quantizer.prepared(x.relu() if relu else x)
+        if not quantizer.equalizes:
+            return x
+        return _placeholder(kind, [x], x.shape, index=self.index, rank=quantizer.equalizer(x).ndim)
+
+    def for_weight(self, x: Tensor) -> Tensor:
+        """Still stretched, as the codes of a layer's weight expect it."""
+        quantizer: Any = self.quantizer
+        x = quantizer.prepared(x)
         if not quantizer.enabled or quantizer.layout is not None:
             return x
         ranges = list(quantizer.grid(x)[:2]) if quantizer.spec.dynamic else []
-        return _placeholder("Activation", [x, *ranges], x.shape, index=self.index)
+        return _placeholder("Activation", [self._scaled("Stretch", x), *ranges], x.shape, index=self.index)
+
+    def forward(self, x: Tensor, relu: bool = False) -> Tensor:
+        return self._scaled("Shrink", self.for_weight(x.relu() if relu else x))
 
 
 class _Freezing(Simulation):
@@ -96,12 +107,16 @@ class _Tracing(Simulation):
         rows = rows or slice(0, channels_first(weight, self.weights[name]).shape[0])
         # An integer Gemm needs its quantizer right before it, but a quantizer with an axis needs the original shape.
         per_tensor = activation.quantizer.granularity.axis is None and activation.quantizer.pre_quant_scale is None
-        flat = activation(_matrix(x)) if per_tensor else _matrix(activation(x))
+        flat = activation.for_weight(_matrix(x)) if per_tensor else _matrix(activation.for_weight(x))
         inside = self.deployed_bias(weight, bias) if name == "weight" else None
         shape = flat.shape[0], rows.stop - rows.start
         y = _placeholder("Linear", [flat, weight, inside], shape, index=self.index[name], rows=[rows.start, rows.stop])
         y = y if bias is None or inside is not None else y + bias[rows]
         return y if x.ndim == 2 else y.reshape(*x.shape[:-1], shape[1])
+
+    def conv(self, func: Function, x: Tensor, weight: Tensor, bias: Tensor | None, *args: Any, **kwargs: Any) -> Tensor:
+        x, bias = self.layer.input_quantizer.for_weight(x), self.deployed_bias(weight, bias)
+        return self.output(func(x, self.weight("weight", weight), bias, *args, **kwargs))
 
     def deployed_bias(self, weight: Tensor, bias: Tensor | None) -> Tensor | None:
         if "weight" not in self.index or not self.has_bias:

@@ -30,7 +30,7 @@ def first_divergence(graph: bytes, model: nn.Module, simulate: Callable[[], obje
     simulated: dict[str, Tensor] = {}
 
     def keep(quantizer: TensorQuantizer, _: object, output: Tensor) -> None:
-        simulated.setdefault(quantizer.name, output.clone())
+        simulated.setdefault(quantizer.name, quantizer.equalized(output).clone())
 
     hooks = [quantizer.register_forward_hook(keep) for quantizer in quantizers(model) if quantizer.layout is None]
     try:

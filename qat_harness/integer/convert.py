@@ -77,7 +77,8 @@ def _convert_layer(layer: Any, plan: LayerPlan, weights: dict[str, PackedWeight]
     replaced &= not (layer._forward_hooks or layer._forward_pre_hooks) and activation.smooth is None
     layer.packed = nn.ModuleDict(weights)
     for name, packed in weights.items() if gemm else ():
-        layer.packed[name] = IntLinear(packed, activation, has_bias=replaced and layer.bias is not None)
+        has_bias = replaced and layer.bias is not None
+        layer.packed[name] = IntLinear(packed, activation, has_bias, layer.input_quantizer._equalizer)
         _set_grids(layer.packed[name], runner, following if replaced else None)
     if replaced:
         if layer.bias is not None and (activation.dynamic or layer.input_quantizer.calibrated):

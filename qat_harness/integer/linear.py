@@ -44,18 +44,19 @@ class IntLinear(nn.Module):
 
     __jit_unused_properties__ = ["weight", "kernel"]
 
-    def __init__(self, packed: PackedWeight, activation: QuantSpec, has_bias: bool) -> None:
+    def __init__(self, packed: PackedWeight, activation: QuantSpec, has_bias: bool, equalizer: Tensor | None) -> None:
         super().__init__()
         self.packed, self.activation = packed, activation
         self.out_features, self.in_features = packed.packing.shape
         self.dynamic, self.per_token, self.symmetric = (
             activation.dynamic,
             activation.block_size == -1,
-            activation.symmetric,
+            bool(activation.symmetric),
         )
         self.qmin, self.qmax = code_range(activation)
         self.shift = 128 if activation.unsigned else 0  # moves unsigned codes into int8
         self.register_buffer("bias", packed.scale.new_zeros(self.out_features) if has_bias else None)
+        self.register_buffer("equalizer", None if equalizer is None else equalizer.flatten().clone())
         self.register_buffer("input_grid", packed.scale.new_tensor([1.0, 0.0]))  # scale and zero point, if static
         # Those of the quantizer that alone takes the result, as int8. A scale of 0 means that there is none.
         self.register_buffer("output_grid", packed.scale.new_zeros(2))
@@ -70,7 +71,11 @@ class IntLinear(nn.Module):
     @property
     def weight(self) -> Tensor:
         """Dequantized, for code that looks at a layer's weight."""
-        return in_frame({}, self.packed.dequantized)
+        return in_frame({}, self._dequantized)
+
+    def _dequantized(self) -> Tensor:
+        weight = self.packed.dequantized()
+        return weight if self.equalizer is None else weight * self.equalizer
 
     @property
     def kernel(self) -> str:
@@ -113,6 +118,9 @@ class IntLinear(nn.Module):
         if input.shape[-1] != self.in_features:
             raise RuntimeError(f"This layer takes {self.in_features} features, not {input.shape[-1]}.")
         rows = input.detach().reshape(-1, self.in_features).float()
+        equalizer = self.equalizer
+        if equalizer is not None:
+            rows = rows * equalizer
         grid = self._grid(rows)
         x = codes(rows, grid).sub_(self.shift).to(torch.int8)
         y, finished = (int_mm(x, self.packed.codes), False) if torch.jit.is_scripting() else self._eager(x)

@@ -71,7 +71,9 @@ class IntegerRunner(Simulation):
             return super().conv(func, x, weight, bias, *args, **kwargs)
         quantizer, packed = self.layer.input_quantizer, self.packed("weight")
         grid = quantizer.grid(x)
-        centred = codes(x.detach(), grid) if grid.zero_point is None else codes(x.detach(), grid) - grid.zero_point
+        centred = codes(quantizer.equalized(x.detach()), grid)
+        if grid.zero_point is not None:
+            centred -= grid.zero_point
         sums = self._int8_sums(centred, grid, args, kwargs) if quantizer.static and is_plain_cpu(x) else None
         if sums is None:
             with torch.autocast(x.device.type, enabled=False):

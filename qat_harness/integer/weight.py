@@ -11,6 +11,7 @@ from qat_harness.nn.folding import FrozenWeight
 from qat_harness.nn.quantizer import TensorQuantizer
 from qat_harness.numerics.granularity import Granularity, as_stored, channels_first
 from qat_harness.numerics.integer import Grid, values
+from qat_harness.numerics.pairs import as_matrix
 from qat_harness.plan import Layout
 from qat_harness.settings import Settings
 from qat_harness.spec import QuantSpec
@@ -26,11 +27,6 @@ class Packing(Settings):
     shape: tuple[int, ...]  # (outputs, inputs, kernel...)
     form: Literal["dense", "2:4", "block"] = "dense"
     block: tuple[int, int] = (1, 4)
-
-
-def _as_matrix(weight: Tensor) -> Tensor:
-    """`(outputs, inputs, kernel...)` with a row for each output, along which the inputs vary fastest."""
-    return weight.movedim(1, -1).reshape(len(weight), -1)
 
 
 def _spread(packing: Packing, each: Tensor) -> Tensor:
@@ -71,13 +67,13 @@ class PackedWeight(nn.Module):
         if shift or grid.zero_point is not None:
             zero_point = torch.zeros_like(grid.scale) if grid.zero_point is None else grid.zero_point
             stored["zero_point"] = (zero_point - shift).to(torch.int8 if width <= 8 else torch.int16)
-        matrix, zeros = _as_matrix(codes), cls._zeros(info, stored)
+        matrix, zeros = as_matrix(codes), cls._zeros(info, stored)
         if block is not None:
             return cls(
                 info.changed(form="block", block=block), stored | packing.pack_blocks(matrix, zeros, block, width)
             )
         if mask is not None and matrix.shape[1] % 4 == 0:
-            kept = _as_matrix(channels_first(mask, layout)) | (matrix != zeros)
+            kept = as_matrix(channels_first(mask, layout)) | (matrix != zeros)
             if int(kept.reshape(-1, 4).sum(1).max()) <= 2:
                 return cls(info.changed(form="2:4"), stored | packing.pack_two_of_four(matrix, kept, width))
         return cls(info, stored | {"values": packing.pack_bits(matrix, width)})
@@ -88,7 +84,7 @@ class PackedWeight(nn.Module):
         zero_point = stored.get("zero_point")
         if zero_point is None:
             zero_point = stored["scale"].new_zeros((), dtype=torch.int8 if info.spec.num_bits <= 8 else torch.int16)
-        return _as_matrix((_spread(info, zero_point) if zero_point.ndim else zero_point).expand(info.shape))
+        return as_matrix((_spread(info, zero_point) if zero_point.ndim else zero_point).expand(info.shape))
 
     def _unpacked(self) -> Tensor:
         info, stored = self.packing, {name: each for name, each in self._buffers.items() if each is not None}

@@ -8,9 +8,16 @@ from torch import Tensor, nn
 
 from qat_harness.errors import CalibrationError
 from qat_harness.numerics import floats
-from qat_harness.numerics.fake_quant import SLACK, fake_quantize, rectify_and_quantize, straight_through
+from qat_harness.numerics.fake_quant import (
+    SLACK,
+    fake_quantize,
+    fake_quantize_paired,
+    rectify_and_quantize,
+    straight_through,
+)
 from qat_harness.numerics.granularity import Granularity, as_stored, channels_first
-from qat_harness.numerics.integer import Grid, codes, grid_for
+from qat_harness.numerics.integer import Grid, code_range, codes, grid_for
+from qat_harness.numerics.pairs import bounded, widened_for_pairs
 from qat_harness.numerics.signs import signs
 from qat_harness.plan import Layout
 from qat_harness.spec import QuantSpec
@@ -30,12 +37,17 @@ def _can_mark() -> bool:
 class TensorQuantizer(nn.Module):
     """Fake-quantizes a tensor as `spec` says. A static one refuses to run until it has a range.
 
-    `layout` makes it a weight's quantizer, whose `axis` means output (0) or input (1) channels.
+    `layout` makes it a weight's quantizer, whose `axis` means output (0) or input (1) channels. A `paired` weight
+    keeps its codes within the bound that makes them portable. With an `equalizer_shape`, calibration may set factors
+    by which each channel is stretched before it is rounded, and shrunk again after.
     """
 
     _amax: Tensor
     _amin: Tensor | None
+    _equalizer: Tensor | None
+    _paired: Tensor | None
     log_gain: nn.Parameter | None
+    equalizes = paired = False
 
     def __init__(
         self,
@@ -45,12 +57,18 @@ class TensorQuantizer(nn.Module):
         shape: tuple[int, ...] = (),
         layout: Layout | None = None,
         channel_axis: int = -1,
+        paired: bool = False,
+        equalizer_shape: tuple[int, ...] | None = None,
     ) -> None:
         super().__init__()
-        self.spec = (spec or QuantSpec()).settled()
+        self.spec = (spec or QuantSpec()).settled().filled(calibrator="max", symmetric=True)
         self.name, self.layout, self.channel_axis = name, layout, channel_axis
         self.granularity = Granularity.of(self.spec, layout is not None, channel_axis)
-        self.calibrated = False  # mirrors the buffers, so that a forward never waits for the device
+        # These three mirror the buffers, so that a forward never waits for the device.
+        self.calibrated, self.equalizes, self.paired = False, False, paired
+        self.register_buffer("_paired", torch.tensor(1, dtype=torch.uint8) if paired else None)
+        factors = None if equalizer_shape is None else torch.ones(equalizer_shape, dtype=torch.float32)
+        self.register_buffer("_equalizer", factors)
         unset = torch.full(shape, torch.nan, dtype=torch.float32)
         self.register_buffer("_amax", unset, persistent=self.static)
         self.register_buffer("_amin", unset.clone() if self.static and not self.spec.symmetric else None)
@@ -120,6 +138,13 @@ class TensorQuantizer(nn.Module):
                 self.log_gain.zero_()
         self.calibrated = True
 
+    def set_equalizer(self, factors: Tensor) -> None:
+        """`factors` broadcast to the `equalizer_shape`. Set the range after this."""
+        assert self._equalizer is not None
+        with torch.inference_mode(False), torch.no_grad():
+            self._equalizer.copy_(factors)
+        self.equalizes = bool((factors != 1).any())
+
     def _resize(self, shape: torch.Size) -> None:
         for state in (self._amax, self._amin, self.log_gain):
             if state is not None and state.shape != shape:
@@ -129,6 +154,20 @@ class TensorQuantizer(nn.Module):
         """`x` after what is done to it in float, before it is rounded."""
         scale = self.pre_quant_scale
         return x if scale is None else x * scale.to(x.device, x.dtype)
+
+    def equalizer(self, x: Tensor) -> Tensor:
+        """The factors, to broadcast against `x`, which a global pool may have flattened to `(samples, channels)`."""
+        assert self._equalizer is not None
+        is_flattened = self.layout is None and x.ndim == 2 and x.shape[1] == len(self._equalizer)
+        return self._equalizer.flatten() if is_flattened else self._equalizer
+
+    def equalized(self, x: Tensor) -> Tensor:
+        """`x` with its channels stretched, as the range sees it."""
+        return x * self.equalizer(x) if self.equalizes else x
+
+    def unequalized(self, x: Tensor) -> Tensor:
+        """Undoes `equalized`."""
+        return x / self.equalizer(x) if self.equalizes else x
 
     def arranged(self, x: Tensor) -> Tensor:
         """`x` in the order that `granularity` describes."""
@@ -145,7 +184,12 @@ class TensorQuantizer(nn.Module):
             if self.spec.format in ("binary", "ternary"):
                 return Grid(signs(x, self.spec.format, self.granularity)[1], None, -1, 1)
             low, high = self.granularity.extremes(x.detach())
-            return grid_for(self.spec, torch.maximum(high, -low) if self.spec.symmetric else high, low)
+            if self.spec.symmetric:
+                high = torch.maximum(high, -low)
+                low = -high
+            if self.paired:
+                low, high = widened_for_pairs(x, low, high)
+            return grid_for(self.spec, high, low)
         if not self.calibrated:
             raise CalibrationError(
                 f"{self.name} has no amax. Call qh.calibrate(model, batches) first, with batches that reach it."
@@ -165,9 +209,13 @@ class TensorQuantizer(nn.Module):
         name, grid = self.spec.format, self.spread(grid, x)
         if name in floats.ELEMENTS:
             return floats.rounded(x.float() / grid.scale, floats.ELEMENTS[name])
-        return codes(x, grid) if name == "int" else signs(x, name, self.granularity)[0]
+        if name != "int":
+            return signs(x, name, self.granularity)[0]
+        return bounded(codes(x, grid), grid.zero_point) if self.paired else codes(x, grid)
 
     def _quantized(self, x: Tensor, relu: bool) -> Tensor:
+        if self.paired:
+            return fake_quantize_paired(x, self.spread(self.grid(x), x))
         if self.spec.format == "int":
             return fake_quantize(x, self.spread(self.grid(x), x), relu)
         x = x.relu() if relu else x
@@ -192,7 +240,7 @@ class TensorQuantizer(nn.Module):
         spec = self.spec
         if not (_can_mark() and torch.is_grad_enabled() and x.requires_grad and self.calibrated):
             return None
-        if not spec.static_per_tensor or spec.moving_average or self.pre_quant_scale is not None:
+        if not spec.static_per_tensor or spec.moving_average or self.equalizes or self.pre_quant_scale is not None:
             return None
         if (both := rectify_and_quantize(x, self.grid(), relu, in_place)) is None:
             return None
@@ -212,10 +260,12 @@ class TensorQuantizer(nn.Module):
                 x = twin if twin.__dict__[_MARK][1] == twin._version else x
             if _MARK in x.__dict__ and x.__dict__[_MARK] == (id(self), x._version):
                 return x
-        arranged = self.arranged(x)
+        arranged = self.arranged(self.equalized(x))
         if self.spec.moving_average is not None and self.training and self.calibrated:
             self._follow(arranged.relu() if relu else arranged, self.spec.moving_average)
         y = self.restored(self._quantized(arranged, relu))
+        if self.equalizes:
+            y = self.unequalized(y).to(x.dtype)
         if marking:
             y.__dict__[_MARK] = (id(self), y._version)
         return y
@@ -228,8 +278,22 @@ class TensorQuantizer(nn.Module):
             self._resize(stored.shape)  # its channels were unknown when it was made
         elif stored is not None and stored.numel() == self._amax.numel():
             state_dict[prefix + "_amax"] = stored.reshape(self._amax.shape)  # NVIDIA's tools keep it broadcastable
+        if stored is not None:
+            self._complete(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         self.calibrated = not bool(self._amax.isnan().any())
+        self.equalizes = self._equalizer is not None and bool((self._equalizer != 1).any())
+        self.paired = self._paired is not None and bool(self._paired)
+
+    def _complete(self, state_dict: dict[str, Any], prefix: str) -> None:
+        """A state that has only amax keeps its meaning: a symmetric range, no equalizer, and no bound on pairs."""
+        if self._amin is not None and prefix + "_amin" not in state_dict:
+            qmin, qmax = code_range(self.spec)
+            state_dict[prefix + "_amin"] = state_dict[prefix + "_amax"] * (qmin / qmax)
+        if self._equalizer is not None:
+            state_dict.setdefault(prefix + "_equalizer", torch.ones_like(self._equalizer))
+        if self._paired is not None:
+            state_dict.setdefault(prefix + "_paired", torch.zeros_like(self._paired))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Ranges follow the model's device, but stay float32 under `half()` and the like."""
@@ -249,4 +313,4 @@ class TensorQuantizer(nn.Module):
         else:
             state = f"amax={amax.item():.4g}" if amax.numel() == 1 else f"amax={amax.min():.4g}..{amax.max():.4g}"
         shared = f"axis={self.axis}" if self.spec.block_size is None else f"block_size={self.spec.block_size}"
-        return f"{self.spec.label}, {shared}, {state}"
+        return f"{self.spec.label}, {shared}, {state}" + ", equalized" * self.equalizes

@@ -63,12 +63,15 @@ class Simulation:
     def arranged(self, name: str, weight: Tensor) -> Tensor:
         """The tensor that is rounded, in its quantizer's order."""
         quantizer = self.quantizer(name)
-        return quantizer.arranged(quantizer.prepared(self.to_quantize(name, weight)))
+        return quantizer.arranged(quantizer.equalized(quantizer.prepared(self.to_quantize(name, weight))))
 
     def stored(self, name: str, arranged: Tensor) -> Tensor:
         """Undoes `arranged`."""
         quantizer = self.quantizer(name)
-        weight, gain = quantizer.restored(arranged), simulated_gain(self.batch_norm, quantizer.spec)
+        weight, gain = (
+            quantizer.unequalized(quantizer.restored(arranged)),
+            simulated_gain(self.batch_norm, quantizer.spec),
+        )
         weight = weight if quantizer.pre_quant_scale is None else weight / quantizer.pre_quant_scale
         return weight if gain is None else scaled_outputs(weight, self.weights[name], 1 / gain)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qat_harness.numerics.integer import Grid, code_range, codes, grid_for, values
 from qat_harness.numerics.statistics import BINS, Statistics
+from qat_harness.numerics.tails import tails
 from qat_harness.spec import QuantSpec
 
 _CHANNELS_AT_ONCE = 16  # bounds the memory of the histogram searches
@@ -103,17 +104,23 @@ _FROM_HISTOGRAM = {"percentile": _percentile, "mse": _mse, "entropy": _entropy}
 
 def range_from_statistics(stats: Statistics, spec: QuantSpec) -> tuple[Tensor, Tensor]:
     """`(amin, amax)`, each `(C,)`."""
+    spec = spec.filled(calibrator="max", symmetric=True)
     if spec.calibrator == "max":
         return _range(stats, spec, stats.amax)
-    parts = zip(*(tensor.split(_CHANNELS_AT_ONCE) for tensor in stats.tensors().values()), strict=True)
-    clip = torch.cat([_FROM_HISTOGRAM[spec.calibrator](Statistics(*part), spec) for part in parts])
+    split = zip(*(tensor.split(_CHANNELS_AT_ONCE) for tensor in stats.tensors().values()), strict=True)
+    parts = [Statistics(*tensors) for tensors in split]
+    if spec.calibrator == "tails":
+        amin, amax = torch.cat([torch.stack(tails(part, spec)) for part in parts], 1).to(stats.low.device)
+        return amin, amax
+    clip = torch.cat([_FROM_HISTOGRAM[str(spec.calibrator)](part, spec) for part in parts])
     return _range(stats, spec, torch.minimum(clip.float().to(stats.low.device), stats.amax))
 
 
 def range_from_values(rows: Tensor, spec: QuantSpec) -> tuple[Tensor, Tensor]:
     """`(amin, amax)` for values that are all at hand, as a weight's are, shaped `(C, N)`."""
     rows = rows.detach().float()
-    if spec.calibrator == "entropy":
+    spec = spec.filled(calibrator="max", symmetric=True)
+    if spec.calibrator in ("entropy", "tails"):
         found = [range_from_statistics(Statistics.of(part), spec) for part in rows.split(_CHANNELS_AT_ONCE)]
         return torch.cat([amin for amin, _ in found]), torch.cat([amax for _, amax in found])
     stats = Statistics.of(rows, histogram=False)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qat_harness.numerics import fused
 from qat_harness.numerics.integer import Grid, codes, values
+from qat_harness.numerics.pairs import bounded, has_fixed_neighbours
 
 # `amax / (amax / qmax)` can round to just above `qmax`, and the value that set the range is inside it.
 SLACK = 1 + 2**-21
@@ -93,6 +94,16 @@ def fake_quantize(x: Tensor, grid: Grid, relu: bool = False) -> Tensor:
     if torch.is_grad_enabled() and (x.requires_grad or grid.scale.requires_grad):
         return _FakeQuantize.apply(x, *grid, relu)
     return _forward(x, grid, relu, False, False)[0].to(x.dtype)
+
+
+def fake_quantize_paired(weight: Tensor, grid: Grid) -> Tensor:
+    """As `fake_quantize`, for an `(outputs, inputs, kernel...)` weight whose codes must obey the bound on pairs."""
+    y = fake_quantize(weight, grid)
+    with torch.no_grad():
+        if has_fixed_neighbours(y) and fused.bound_pairs(y.detach(), grid):
+            return y
+        exact = values(bounded(codes(weight, grid), grid.zero_point), grid)
+    return straight_through(y, exact)
 
 
 def straight_through(x: Tensor, quantized: Tensor, inside: Tensor | None = None) -> Tensor:

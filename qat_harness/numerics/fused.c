@@ -96,3 +96,37 @@ void backward(const float *grad, const float *plain_grad, const uint32_t *masks,
         }
     }
 }
+
+/* Applies the bound of pairs.py in place, to the values of symmetric codes. Nearly every row obeys it already. */
+void bound_pairs(float *y, const float *scales, int64_t rows, int64_t columns, int64_t scale_stride, int64_t largest) {
+    for (int64_t row = 0; row < rows; row++) {
+        float *values = y + row * columns;
+        const float scale = scales[row * scale_stride], limit = (largest + 0.5f) * scale;
+        int exceeds = 0;
+#pragma omp simd reduction(| : exceeds)
+        for (int64_t i = 0; i < columns / 2; i++) exceeds |= fabsf(values[2 * i] + values[2 * i + 1]) > limit;
+        for (int64_t i = 0; exceeds && i + 1 < columns; i += 2) {
+            if (fabsf(values[i] + values[i + 1]) <= limit) continue;
+            const int second_is_larger = fabsf(values[i + 1]) > fabsf(values[i]);
+            const float kept = nearbyintf(values[i + !second_is_larger] / scale);
+            values[i + second_is_larger] = (copysignf(largest, kept) - kept) * scale;
+        }
+    }
+}
+
+/* Counts finite values into `2 * bins` bins, the positive ones first. The one after those takes the exact zeros. */
+void histogram(const float *x, const float *width, int64_t *counts, int64_t size, int64_t bins) {
+    enum { RUN = 1024 };
+    const float per_unit = 1.0f / *width; /* exact, since the width is a power of two */
+    for (int64_t begin = 0; begin < size; begin += RUN) {
+        const int64_t count = MIN(RUN, size - begin);
+        int32_t index[RUN];
+#pragma omp simd
+        for (int64_t j = 0; j < count; j++) {
+            const float value = x[begin + j];
+            const int32_t bin = (int32_t)(fabsf(value) * per_unit) + (value < 0 ? bins : 0);
+            index[j] = value == 0 ? 2 * bins : bin;
+        }
+        for (int64_t j = 0; j < count; j++) counts[index[j]]++;
+    }
+}

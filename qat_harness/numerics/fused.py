@@ -10,6 +10,7 @@ from torch import Tensor
 
 from qat_harness.numerics.integer import Grid
 from qat_harness.numerics.native import addresses, build, is_plain_cpu
+from qat_harness.numerics.pairs import LARGEST_PAIR
 
 Result = tuple[Tensor, Tensor | None, Tensor | None]
 
@@ -18,7 +19,9 @@ _ELEMENTS_PER_THREAD = 2**15
 
 @functools.cache
 def library() -> ctypes.CDLL | None:
-    return build(Path(__file__).with_suffix(".c"), forward=(7, 7), backward=(6, 4))
+    return build(
+        Path(__file__).with_suffix(".c"), forward=(7, 7), backward=(6, 4), bound_pairs=(2, 4), histogram=(3, 2)
+    )
 
 
 def serves(x: Tensor, grid: Grid) -> bool:
@@ -78,6 +81,28 @@ def backward(
     by_x, sums = grad.new_empty_strided(grad.shape, strides), None if slope is None else grad.new_empty(rows, chunks)
     kernels.backward(*addresses(grad, plain_grad, masks, slope, by_x, sums), rows, columns, lanes, threads)
     return by_x, None if sums is None else sums.sum(1)
+
+
+def bound_pairs(y: Tensor, grid: Grid) -> bool:
+    """Makes the values `y` of a weight's codes obey the bound on pairs, in place. False if no kernel serves them."""
+    kernels, inputs_last = library(), y.movedim(1, -1)
+    if kernels is None or grid.zero_point is not None or not is_plain_cpu(y) or y.dtype != torch.float32:
+        return False
+    matrix, scales = inputs_last.contiguous(), grid.scale.detach().contiguous()
+    kernels.bound_pairs(*addresses(matrix, scales), len(y), y[0].numel(), int(scales.numel() > 1), LARGEST_PAIR)
+    if matrix is not inputs_last:
+        inputs_last.copy_(matrix)
+    return True
+
+
+def histogram(row: Tensor, width: Tensor, bins: int) -> Tensor | None:
+    """Counts of the positive magnitudes, of the negative ones, and then of the zeros. None if no kernel serves."""
+    kernels = library()
+    if kernels is None or not is_plain_cpu(row):
+        return None
+    row, counts = row.contiguous(), row.new_zeros(2 * bins + 1, dtype=torch.int64)
+    kernels.histogram(*addresses(row, width, counts), len(row), bins)
+    return counts
 
 
 def unpacked(masks: Tensor, shape: torch.Size, strides: tuple[int, ...], rows: int) -> list[Tensor]:

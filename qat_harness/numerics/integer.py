@@ -39,7 +39,7 @@ def spanning(amax: Tensor, amin: Tensor | None, qmin: int, qmax: int, smallest: 
 
 
 def grid_for(spec: QuantSpec, amax: Tensor, amin: Tensor | None = None) -> Grid:
-    return spanning(amax, None if spec.symmetric else amin, *code_range(spec))
+    return spanning(amax, amin if spec.symmetric is False else None, *code_range(spec))
 
 
 def codes(x: Tensor, grid: Grid) -> Tensor:

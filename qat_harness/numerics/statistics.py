@@ -5,8 +5,25 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from qat_harness.numerics import fused
+
 BINS = 2048  # on each side of zero
 _ELEMENTS_AT_ONCE = 2**22
+
+
+def _two_largest(candidates: Tensor) -> Tensor:
+    """From `(..., N, channels)` to `(..., 2, channels)`. Repeats count once, so seeing a sample twice changes nothing."""
+    first = candidates.amax(-2, keepdim=True)
+    second = candidates.where(candidates < first, 0).amax(-2, keepdim=True)
+    return torch.cat([first, second], -2)
+
+
+def peaks_of(x: Tensor) -> Tensor:
+    """`Statistics.peaks` for a batch shaped `(samples, channels, ...)`."""
+    x = x.detach().float()
+    positions = tuple(range(2, x.ndim))
+    highs, lows = (x.amax(positions), x.amin(positions)) if positions else (x, x)
+    return _two_largest(torch.stack([highs, -lows]).clamp_min(0))[None]
 
 
 @dataclass(frozen=True)
@@ -21,6 +38,9 @@ class Statistics:
     high: Tensor  # (C,) the greatest value, at least 0
     counts: Tensor | None = None  # (C, 2, BINS) magnitudes of the positive, then the negative values
     zeros: Tensor | None = None  # (C,) exact zeros, which no bin counts
+    # For C = 1, (1, 2, 2, channels): upwards and then downwards, how far each index of the tensor's second dimension
+    # reached in the sample that went furthest, and in the next.
+    peaks: Tensor | None = None
 
     @property
     def amax(self) -> Tensor:
@@ -40,10 +60,14 @@ class Statistics:
         """Of finite values shaped `(C, N)`."""
         rows = rows.detach().float()
         ranges = cls(rows.amin(1).clamp_max(0), rows.amax(1).clamp_min(0))
-        if not histogram:
-            return ranges
-        channels = len(rows)
-        width = ranges.bin_width.float()[:, None]
+        return ranges.with_histogram(rows) if histogram else ranges
+
+    def with_histogram(self, rows: Tensor) -> "Statistics":
+        """`rows` are the values whose extremes it holds."""
+        rows, channels = rows.detach().float(), len(rows)
+        width = self.bin_width.float()[:, None]
+        if channels == 1 and (flat := fused.histogram(rows[0], width, BINS)) is not None:
+            return Statistics(self.low, self.high, flat[:-1].view(1, 2, BINS), flat[-1:])
         offsets = torch.arange(channels, device=rows.device, dtype=torch.int32)[:, None] * (2 * BINS)
         flat = torch.zeros(channels * 2 * BINS, dtype=torch.int64, device=rows.device)
         for part in rows.split(max(1, _ELEMENTS_AT_ONCE // channels), dim=1):
@@ -51,7 +75,7 @@ class Statistics:
             flat += torch.bincount(index.reshape(-1), minlength=len(flat))
         counts, zeros = flat.view(channels, 2, BINS), rows.shape[1] - rows.count_nonzero(1)
         counts[:, 0, 0] -= zeros
-        return cls(ranges.low, ranges.high, counts, zeros)
+        return Statistics(self.low, self.high, counts, zeros)
 
     def _widened(self, exponent: Tensor) -> Tensor:
         assert self.counts is not None
@@ -64,7 +88,10 @@ class Statistics:
         if self.zeros is None or other.zeros is None:
             return ranges
         counts = self._widened(ranges.exponent) + other._widened(ranges.exponent)
-        return Statistics(ranges.low, ranges.high, counts, self.zeros + other.zeros)
+        peaks = None
+        if self.peaks is not None and other.peaks is not None and self.peaks.shape == other.peaks.shape:
+            peaks = _two_largest(torch.cat([self.peaks, other.peaks], -2))
+        return Statistics(ranges.low, ranges.high, counts, self.zeros + other.zeros, peaks)
 
     def tensors(self) -> dict[str, Tensor]:
         """On the CPU, as `Statistics(**tensors)` takes them back."""

@@ -14,7 +14,7 @@ from qat_harness.nn.quantizer import TensorQuantizer
 from qat_harness.nn.registry import kind_of, subclass_for
 from qat_harness.nn.simulation import Simulation
 from qat_harness.nn.slots import slots
-from qat_harness.plan import SITE_HOLDER, LayerPlan, Plan, Site, display_name
+from qat_harness.plan import SITE_HOLDER, LayerPlan, Plan, QuantizerPlan, Site, display_name
 from qat_harness.spec import QuantConfig
 from qat_harness.transform.observe import observe
 from qat_harness.transform.placement import place
@@ -25,6 +25,16 @@ _FAST_PATHS = {nn.TransformerEncoderLayer: "activation_relu_or_gelu", nn.Transfo
 
 def plan_of(model: nn.Module) -> Plan | None:
     return model.__dict__.get("_quant_plan")
+
+
+def planned_quantizers(model: nn.Module) -> dict[TensorQuantizer, QuantizerPlan]:
+    """Each enabled quantizer with its part of the Plan, also where `model` only holds the quantized model."""
+    found = {}
+    for module in model.modules():
+        if (plan := plan_of(module)) is not None:
+            held = slots(module)
+            found |= {held[each.slots[0]]: each for each in plan.quantizers if each.slots[0] in held}
+    return {quantizer: planned for quantizer, planned in found.items() if quantizer.enabled}
 
 
 def in_forward_order(model: nn.Module) -> list[TensorQuantizer]:
@@ -138,6 +148,8 @@ def apply_plan(model: nn.Module, plan: Plan) -> None:
             shape=planned.shape,
             layout=planned.layout,
             channel_axis=planned.channel_axis,
+            paired=planned.paired,
+            equalizer_shape=None if planned.equalizer is None else planned.equalizer.shape,
         )
         for slot in planned.slots:
             _attach(model, slot, quantizer)

@@ -4,6 +4,8 @@ import copy
 import warnings
 import weakref
 from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,18 +16,25 @@ from torch.utils._pytree import tree_map_only
 from qat_harness.errors import CalibrationError, ConfigError, HarnessWarning
 from qat_harness.nn.calling import Forward, call, evaluating
 from qat_harness.nn.quantizer import TensorQuantizer
-from qat_harness.nn.simulation import runners
+from qat_harness.nn.simulation import Simulation, runners
 from qat_harness.nn.slots import Bypass, quantizers, slots, swapped
-from qat_harness.numerics.calibrators import range_from_statistics, range_from_values
+from qat_harness.numerics.calibrators import range_from_values
 from qat_harness.numerics.granularity import Granularity
-from qat_harness.numerics.statistics import Statistics
+from qat_harness.numerics.pairs import widened_for_pairs
+from qat_harness.numerics.statistics import Statistics, peaks_of
 from qat_harness.plan import display_name
 from qat_harness.spec import QuantSpec
+from qat_harness.transform.activation_ranges import set_activation_ranges
 from qat_harness.transform.adaround import learn_rounding
 from qat_harness.transform.bias_correction import correct_biases
+from qat_harness.transform.equalization import Range
+from qat_harness.transform.fidelity import Fidelity
+from qat_harness.transform.remedies import warning_if_far
+from qat_harness.transform.sample import Sample
 from qat_harness.transform.smoothing import smooth, smoothed_layers
+from qat_harness.transform.weight_tuning import tunable, tune_weights
 
-Range = tuple[Tensor, Tensor]
+_WORTH_TUNING = 0.05  # of the output's norm; a model that is closer than this has little to gain
 
 
 def observed_axes(model: nn.Module) -> dict[str, int | None]:
@@ -40,13 +49,21 @@ class _Collector:
         self.statistics: dict[str, Statistics] = {}
         self._last: tuple[Any, Any, Statistics] | None = None  # a shared edge shows up in several slots in a row
 
+    def _of(self, slot: str, axis: int | None, x: Tensor) -> Statistics:
+        if axis is None:  # the order plays no part, and that of the memory needs no copy
+            rows = x.permute(sorted(range(x.ndim), key=x.stride, reverse=True)).reshape(1, -1)
+        else:
+            rows = Granularity(axis).rows(x)
+        found = Statistics.of(rows, histogram=False)
+        if not bool(found.amax.isfinite().all()):
+            raise CalibrationError(f"{display_name(slot)} got NaN or Inf in calibration batch {self.batch}.")
+        if self.histograms:
+            found = found.with_histogram(rows)
+        return replace(found, peaks=peaks_of(x)) if self.histograms and axis is None and x.ndim > 1 else found
+
     def add(self, slot: str, axis: int | None, x: Tensor) -> None:
         if self._last is None or self._last[0]() is not x or self._last[1] != (axis, x._version):
-            if not bool(x.isfinite().all()):
-                raise CalibrationError(f"{display_name(slot)} got NaN or Inf in calibration batch {self.batch}.")
-            rows = Granularity(axis).rows(x)
-            found = Statistics.of(rows.reshape(-1, rows.shape[-1]), self.histograms)
-            self._last = weakref.ref(x), (axis, x._version), found
+            self._last = weakref.ref(x), (axis, x._version), self._of(slot, axis, x)
         found, before = self._last[2], self.statistics.get(slot)
         if before is not None and before.low.shape != found.low.shape:
             raise CalibrationError(f"{display_name(slot)}: the size of axis {axis} varies, so it cannot have scales.")
@@ -107,12 +124,13 @@ def weight_range(quantizer: TensorQuantizer, arranged: Tensor) -> Range:
     _check_sign(quantizer.name, quantizer.spec, arranged)
     rows = quantizer.granularity.rows(arranged)
     amin, amax = range_from_values(rows.reshape(-1, rows.shape[-1]), quantizer.spec)
-    return amin.view(rows.shape[:-1]), amax.view(rows.shape[:-1])
+    amin, amax = amin.view(rows.shape[:-1]), amax.view(rows.shape[:-1])
+    return widened_for_pairs(arranged, amin, amax) if quantizer.paired else (amin, amax)
 
 
-def _weight_ranges(model: nn.Module) -> dict[TensorQuantizer, Range]:
+def _weight_ranges(layers: Iterable[Simulation]) -> dict[TensorQuantizer, Range]:
     ranges = {}
-    for runner in runners(model).values():
+    for runner in layers:
         for name in runner.weights:
             quantizer = runner.quantizer(name)
             if quantizer.takes_range and quantizer not in ranges:
@@ -130,15 +148,13 @@ def statistics_by_quantizer(model: nn.Module, statistics: dict[str, Statistics])
 
 
 @torch.no_grad()
-def set_ranges(model: nn.Module, statistics: dict[str, Statistics]) -> None:
+def set_ranges(model: nn.Module, statistics: dict[str, Statistics], sample: Sample) -> None:
     """Gives each static quantizer its range. If one of them cannot have one, none is changed."""
-    ranges = _weight_ranges(model)
-    for quantizer, stats in statistics_by_quantizer(model, statistics).items():
+    weights, merged = _weight_ranges(runners(model).values()), statistics_by_quantizer(model, statistics)
+    for quantizer, stats in merged.items():
         _check_sign(quantizer.name, quantizer.spec, stats.low)
-        if quantizer.takes_range:
-            amin, amax = range_from_statistics(stats, quantizer.spec)
-            ranges[quantizer] = (amin[0], amax[0]) if quantizer.spec.axis is None else (amin, amax)
-    for quantizer, found in ranges.items():
+    weights |= _weight_ranges(set_activation_ranges(model, merged, sample))
+    for quantizer, found in weights.items():
         quantizer.set_range(*found)
     if missed := [quantizer.name for quantizer in quantizers(model) if quantizer.static and not quantizer.calibrated]:
         warnings.warn(
@@ -146,6 +162,18 @@ def set_ranges(model: nn.Module, statistics: dict[str, Statistics]) -> None:
             HarnessWarning,
             stacklevel=4,
         )
+    if tuned := tunable(model):
+        with suppress(CalibrationError):  # rounding sent the sample down a branch that has no ranges
+            if Fidelity(model, sample).distance(set(quantizers(model))).error > _WORTH_TUNING:
+                tune_weights(model, sample, tuned)
+
+
+def check_fidelity(model: nn.Module, sample: Sample) -> str | None:
+    """A warning's text, if the calibrated model is far from the float one."""
+    try:
+        return warning_if_far(Fidelity(model, sample))
+    except CalibrationError:  # as above; the quantizers without a range have been named already
+        return None
 
 
 def refine(model: nn.Module, batches: list[Any], forward: Forward | None, adaround: int, bias_correction: bool) -> None:
@@ -188,9 +216,14 @@ def calibrate(
         batches, together = [batch for each in gathered for batch in each], False
     if smoothed:
         smooth(model, batches, forward)
-    histograms = any(q.takes_range and q.layout is None and q.spec.calibrator != "max" for q in quantizers(model))
-    statistics = collect(model, batches, forward, histograms)
-    set_ranges(model, _of_all_ranks(statistics) if together else statistics)
+    ranged = [quantizer.spec for quantizer in quantizers(model) if quantizer.takes_range and quantizer.layout is None]
+    histograms = any(spec.calibrator != "max" or spec.equalize for spec in ranged)
+    sample = Sample(forward, over_ranks=together)
+    statistics = collect(model, sample.kept_from(batches), forward, histograms)
+    sample.cut_down(model)
+    set_ranges(model, _of_all_ranks(statistics) if together else statistics, sample)
     if refined:
         refine(model, list(batches), forward, adaround, bias_correction)
+    if (problem := check_fidelity(model, sample)) is not None:
+        warnings.warn(problem, HarnessWarning, stacklevel=2)
     return model

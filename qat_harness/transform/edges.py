@@ -6,16 +6,29 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 from qat_harness.errors import ConfigError
-from qat_harness.plan import QuantizerPlan
+from qat_harness.plan import QuantizerPlan, display_name
 from qat_harness.spec import QuantSpec, Target
+from qat_harness.transform import defaults
 from qat_harness.transform.graph import Value
+from qat_harness.transform.partition import Partition
+from qat_harness.transform.rules import Rules
+from qat_harness.transform.saturation import flat_beyond
 
 
 @dataclass
 class _Demand:
     spec: QuantSpec
+    user: str
     channel_axis: int
     values: list[Value] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Edge:
+    """An activation's quantizer, with the tensors that it saw in the example."""
+
+    plan: QuantizerPlan
+    values: list[Value]
 
 
 class Edges:
@@ -24,46 +37,52 @@ class Edges:
         self.demands: dict[str, _Demand] = {}
         self.produced: set[Value] = set()  # quantized where they are made, so their scale passes through moves
 
-    def demand(self, slot: str, spec: QuantSpec, values: Iterable[Value], channel_axis: int = -1) -> None:
-        self.demands.setdefault(slot, _Demand(spec, channel_axis)).values.extend(values)
+    def demand(self, slot: str, user: str, spec: QuantSpec, values: Iterable[Value], channel_axis: int = -1) -> None:
+        """`user` names the layer or operation that needs these values quantized."""
+        self.demands.setdefault(slot, _Demand(spec, user, channel_axis)).values.extend(values)
 
     def _groups(self) -> list[list[str]]:
         """Slots that are joined, directly or through others, by asking the same of the same tensor."""
-        leader = {slot: slot for slot in self.demands}
-
-        def find(slot: str) -> str:
-            while leader[slot] != slot:
-                leader[slot] = leader[leader[slot]]
-                slot = leader[slot]
-            return slot
-
-        first: dict[Hashable, str] = {}
+        partition = Partition()
         for slot, demand in self.demands.items():
             for value in demand.values if demand.spec.enabled and demand.spec.smooth is None else ():
                 if demand.spec.static_per_tensor:
                     key: Hashable = (value.source if value.source in self.produced else value, demand.spec)
                 else:
                     key = (value, demand.spec, demand.channel_axis)
-                leader[find(slot)] = find(first.setdefault(key, slot))
+                partition.join(slot, key)
         groups = defaultdict(list)
         for slot in self.demands:
-            groups[find(slot)].append(slot)
+            groups[partition.leader(slot)].append(slot)
         return sorted(groups.values(), key=lambda slots: min(map(self._order, slots)))
 
     def _order(self, slot: str) -> float:
         return min((value.order for value in self.demands[slot].values), default=math.inf)
 
-    def quantizers(self) -> list[QuantizerPlan]:
-        plans = []
-        for slots in self._groups():
-            demand = self.demands[slots[0]]
-            spec, values = demand.spec, [value for slot in slots for value in self.demands[slot].values]
-            if spec.unsigned is None:
-                never_negative = bool(values) and all(value.never_negative for value in values)
-                spec = spec.changed(unsigned=self.target != "tensorrt" and (never_negative or not spec.symmetric))
-            shape = _amax_shape(slots[0], spec, values)
-            plans.append(QuantizerPlan(slots=tuple(slots), spec=spec, shape=shape, channel_axis=demand.channel_axis))
-        return plans
+    def _edge(self, slots: list[str], rules: Rules) -> Edge:
+        demands = [self.demands[slot] for slot in slots]
+        values = [value for demand in demands for value in demand.values]
+        users = tuple(dict.fromkeys(demand.user for demand in demands))
+        asked = rules.for_quantizer([display_name(slot) for slot in slots], users, demands[0].spec)
+        never_negative = bool(values) and all(value.never_negative for value in values)
+        is_output = any(None in value.final_consumers for value in values)
+        spec = defaults.for_activation(asked, self.target, never_negative, is_output)
+        flat_below, flat_above = flat_beyond(values)
+        plan = QuantizerPlan(
+            slots=tuple(slots),
+            spec=spec,
+            shape=_amax_shape(slots[0], spec, values),
+            channel_axis=demands[0].channel_axis,
+            chosen=defaults.unset_keys(asked, is_weight=False),
+            users=users,
+            flat_below=flat_below,
+            flat_above=flat_above,
+        )
+        return Edge(plan, values)
+
+    def resolved(self, rules: Rules) -> list[Edge]:
+        """One for each quantizer, in the order in which the example reached them."""
+        return [self._edge(slots, rules) for slots in self._groups()]
 
 
 def _amax_shape(slot: str, spec: QuantSpec, values: list[Value]) -> tuple[int, ...]:

@@ -36,6 +36,15 @@ class Value:
         return value
 
     @property
+    def final_consumers(self) -> "list[Node | None]":
+        """What uses it, looking through moves. None stands for the model's caller."""
+        found: list[Node | None] = [None] if self.is_output else []
+        for node in self.consumers:
+            moved = node.family is Family.MOVE
+            found += [each for output in node.outputs for each in output.final_consumers] if moved else [node]
+        return found
+
+    @property
     def only_consumer(self) -> "Node | None":
         return self.consumers[0] if len(self.consumers) == 1 and not self.is_output else None
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from torch import nn
 
@@ -35,6 +35,20 @@ class Layer:
         return self.integer_bias and self.kind.functions[0].startswith("conv")
 
 
+def may_saturate(layer: Layer) -> bool:
+    """Whether an x86 kernel without VNNI could overflow on this layer's products: see `numerics/pairs.py`."""
+    weight, activation = layer.weight, layer.activation
+    if not (weight.enabled and weight.format == "int" and weight.num_bits == 8) or weight.unsigned:
+        return False
+    if not (activation.enabled and activation.integer and activation.num_bits <= 8):
+        return False
+    if weight.axis == 1 or weight.block_size is not None or layer.method == "wrap":
+        return False
+    module: Any = layer.module
+    is_depthwise = 1 < getattr(module, "groups", 1) == module.in_channels == module.out_channels
+    return layer.kind.functions[0] in (*_INTEGER_KERNELS, "multi_head_attention_forward") and not is_depthwise
+
+
 def has_integer_kernel(weight: QuantSpec, activation: QuantSpec) -> bool:
     """Whether 8-bit integer convolution kernels can compute with such operands."""
     if (
@@ -42,7 +56,7 @@ def has_integer_kernel(weight: QuantSpec, activation: QuantSpec) -> bool:
         or max(weight.num_bits, activation.num_bits) > 8
     ):
         return False
-    return weight.block_size is None and (weight.axis is None or (weight.axis == 0 and weight.symmetric))
+    return weight.block_size is None and (weight.axis is None or (weight.axis == 0 and bool(weight.symmetric)))
 
 
 def _float_reason(name: str, module: nn.Module, calls: list[Node], graph: Graph, used: set[int]) -> str | None:
@@ -96,7 +110,7 @@ def choose_layers(
             notes.append(Note(name=name, kind="layer", op=type(module).__name__, treatment="float", reason=reason))
             continue
         if any(node.derived_weight for node in calls[name]):  # only its forward knows the tensor to be quantized
-            weight = weight.changed(dynamic=True, learn_amax=False, moving_average=None)
+            weight = weight.changed(dynamic=True, learn_amax=False, moving_average=None, tune=False)
         if activation.smooth is not None and (own_arithmetic or kind.functions[0] not in ("linear", "addmm")):
             activation = activation.changed(smooth=None)
         method: Literal["subclass", "intercept", "wrap"] = "subclass" if subclass_for(module) else "intercept"

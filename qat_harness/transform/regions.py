@@ -3,6 +3,8 @@
 Quantizing an operation pays only among other integer operators. Anywhere else it would add rounding and no speed.
 """
 
+import math
+
 from qat_harness.spec import Target
 from qat_harness.transform.graph import Graph, Node, SiteKey, Value
 from qat_harness.transform.layers import Layer, has_integer_kernel
@@ -21,7 +23,7 @@ _REASONS = {
 class Regions:
     """`integer` holds the sites of the quantized operations, and `reason` says why any other is float."""
 
-    def __init__(self, graph: Graph, target: Target, layers: dict[str, Layer], choices: dict[str, Choice]) -> None:
+    def __init__(self, graph: Graph, target: Target, layers: dict[str, Layer], choices: dict[SiteKey, Choice]) -> None:
         self.target, self.layers, self.choices = target, layers, choices
         self.nodes = [node for node in graph.nodes if node.outputs and node.outputs[0].variable]
         self.norms = {layer.batch_norm for layer in layers.values()}
@@ -55,10 +57,21 @@ class Regions:
         layer = self.layers.get(node.layer) if node.layer is not None else None
         return layer is not None and has_integer_kernel(layer.weight, layer.activation)
 
+    def _works_on_float(self, node: Node) -> bool:
+        """Whether it pools or gates an activation's float result, which no layer or other operation has rounded."""
+        gating = (Family.AVERAGE, Family.MUL)
+        largest = max(math.prod(value.shape) for value in node.inputs)
+        sources = [value.source for value in node.inputs if math.prod(value.shape) == largest]
+        if node.family not in gating or self.target != "onnxruntime":
+            return False
+        from_activations = all(each.producer and each.producer.family is Family.POINTWISE for each in sources)
+        readers = [reader for each in sources for reader in each.final_consumers]
+        return from_activations and all(reader is None or reader.family in gating for reader in readers)
+
     def _objection(self, node: Node) -> str | None:
-        choice = self.choices[node.module]
+        choice = self.choices[node.site]
         if not choice.enabled:
-            return "quantization is off for its module"
+            return "a rule turns it off" if choice.own else "quantization is off for its module"
         if not has_integer_kernel(choice.weight, choice.activation):
             return "no integer kernel serves these settings"
         if not node.reachable:
@@ -69,6 +82,8 @@ class Regions:
             return "an average that is no pooling"
         if node.family is Family.ADD and any(value.source in self.streams for value in (*node.inputs, *node.outputs)):
             return "part of a transformer's residual stream, whose outliers do not fit 8 bits"
+        if self._works_on_float(node) and not choice.own:
+            return "its operand comes from a float activation, so rounding it first would gain no speed"
         if self.target == "tensorrt" and node.family is Family.ADD:
             fused = any(self.from_conv(value, through=()) for value in node.inputs)
             return None if fused else "TensorRT fuses an add only into a convolution"
@@ -77,7 +92,7 @@ class Regions:
     def _drop(self, node: Node, reason: str) -> None:
         # A convolution's result is quantized anyway, so an elementwise operation on it may as well be integer.
         at_hand = node.family is not Family.MATMUL and any(map(self.from_conv, node.inputs))
-        if node.site in self.integer and not at_hand:
+        if node.site in self.integer and not at_hand and not self.choices[node.site].own.get("enabled"):
             self.integer.remove(node.site)
             self.reasons[node.site] = reason
 

@@ -1,14 +1,20 @@
-"""Resolves `quant.rules` to the settings of each module."""
+"""Resolves `quant.rules` to the settings of each module, operation and quantizer."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from typing import Any
 
 from torch import nn
 
 from qat_harness.errors import ConfigError, suggestion
-from qat_harness.nn.names import depth_of_match, lineage, require_match
+from qat_harness.nn.names import depth_of_match, lineage
 from qat_harness.nn.registry import kind_of
 from qat_harness.spec import QuantConfig, QuantSpec, Rule, check_roles
+from qat_harness.transform.graph import Graph, SiteKey
+
+# The keys that concern one quantizer alone. Any other decides which kernels its neighbours can run on.
+_RANGE_KEYS = ("calibrator", "percentile", "symmetric", "unsigned", "narrow_range", "equalize")
 
 
 @dataclass(frozen=True)
@@ -16,25 +22,11 @@ class Choice:
     enabled: bool
     weight: QuantSpec
     activation: QuantSpec
+    own: dict[str, Any] = field(default_factory=dict)  # for an operation, the keys of the rules that name it
 
 
 def _type_names(module: nn.Module) -> set[str]:
     return {cls.__name__ for cls in type(module).__mro__[:-1]}
-
-
-def _priorities(rule: Rule, modules: dict[str, nn.Module], aliases: dict[str, list[str]]) -> dict[str, int]:
-    """The modules that a rule reaches, each with the rule's priority there. A type ranks below every name."""
-    if rule.match is not None:
-        require_match(rule.match, [alias for names in aliases.values() for alias in names], f"The rule {rule}")
-        depths = {name: [depth_of_match(rule.match, alias) for alias in aliases[name]] for name in modules}
-        found = {name: [depth for depth in each if depth is not None] for name, each in depths.items()}
-        return {name: max(each) for name, each in found.items() if each}
-    wanted = str(rule.type).rpartition(".")[2]
-    typed = {name for name, module in modules.items() if wanted in _type_names(module)}
-    if not typed:
-        known = sorted(set().union(*map(_type_names, modules.values())))
-        raise ConfigError(f"The rule {rule} matches no module of the model.{suggestion(wanted, known)}")
-    return {name: -1 for name in modules if typed.intersection(lineage(name))}
 
 
 def _widened(spec: QuantSpec, num_bits: int) -> QuantSpec:
@@ -44,46 +36,120 @@ def _widened(spec: QuantSpec, num_bits: int) -> QuantSpec:
     return spec.changed(format="int", num_bits=num_bits, block_size=spec.block_size if spec.dynamic else None)
 
 
-def resolve(model: nn.Module, config: QuantConfig, ends: Collection[str] = ()) -> dict[str, Choice]:
-    """A choice for every module. Rules apply from the weakest to the strongest, each changing only the keys it has.
-
-    `ends` names the first and the last layer. Any rule beats `first_last_bits`.
-    """
-    modules = dict(model.named_modules())
-    first_name = {module: name for name, module in modules.items()}
-    aliases: dict[str, list[str]] = {name: [] for name in modules}
-    for alias, module in model.named_modules(remove_duplicate=False):
-        aliases[first_name[module]].append(alias)
-    kinds = {name: kind for name, module in modules.items() if (kind := kind_of(module))}
-    reached = [_priorities(rule, modules, aliases) for rule in config.rules]
-    # `{match: "*"}` is meant for the weighted layers; it should not also quantize the input of every BatchNorm.
-    aimed_at_optional = [all(kinds[name].optional for name in each if name in kinds) for each in reached]
-
-    choices = {}
-    for name in modules:
-        optional = name in kinds and kinds[name].optional
-        enabled, weight, activation = config.enabled and not optional, config.weight, config.activation
-        if name in ends and config.first_last_bits is not None:
-            weight, activation = (_widened(spec, config.first_last_bits) for spec in (weight, activation))
-        for _, index in sorted((each[name], index) for index, each in enumerate(reached) if name in each):
-            rule = config.rules[index]
-            if optional and rule.enabled is not False:
-                enabled = enabled or (aimed_at_optional[index] and bool(rule.enabled or rule.activation))
-            elif rule.enabled is not None:
-                enabled = rule.enabled
-            weight, activation = weight.overridden(rule.weight), activation.overridden(rule.activation)
-        check_roles(weight, activation, config.target)
-        choices[name] = Choice(enabled, weight.settled(), activation.settled())
-    if config.rules and not config.enabled and not any(choice.enabled for choice in choices.values()):
-        raise ConfigError("quant.enabled is false and no rule enables a layer. Add `enabled: true` to a rule.")
-    return choices
+def _matching(rule: Rule, names: Collection[str]) -> list[str]:
+    return [name for name in names if fnmatchcase(name, str(rule.match))]
 
 
-def resolve_operations(model: nn.Module, choices: dict[str, Choice]) -> dict[str, Choice]:
-    """The choice for the operations that each module runs. A pool's own choice is about its input quantizer only."""
-    return {
-        name: choices[name.rpartition(".")[0]]
-        if name and (kind := kind_of(module)) and kind.optional
-        else choices[name]
-        for name, module in model.named_modules()
-    }
+class Rules:
+    """A rule is about modules if it matches any; if not, about operations; and if not that either, about quantizers."""
+
+    def __init__(self, model: nn.Module, config: QuantConfig, graph: Graph) -> None:
+        self.config, self.modules = config, dict(model.named_modules())
+        self.kinds = {name: kind for name, module in self.modules.items() if (kind := kind_of(module))}
+        self.operations = [node for node in graph.nodes if node.layer is None]
+        first_name = {module: name for name, module in self.modules.items()}
+        self.aliases: dict[str, list[str]] = {name: [] for name in self.modules}
+        for alias, module in model.named_modules(remove_duplicate=False):
+            self.aliases[first_name[module]].append(alias)
+
+        module_names = [alias for names in self.aliases.values() for alias in names]
+        operation_names = [node.name for node in self.operations]
+        self.known_names = [*module_names, *operation_names]
+        self.on_modules: list[Rule] = []
+        self.on_operations: list[Rule] = []
+        self.on_quantizers: list[Rule] = []
+        for rule in config.rules:
+            if rule.match is None or _matching(rule, module_names):
+                self.on_modules.append(rule)
+            elif _matching(rule, operation_names):
+                self.on_operations.append(rule)
+            else:
+                self.on_quantizers.append(rule)
+
+    def _priorities(self, rule: Rule) -> dict[str, int]:
+        """The modules that a rule reaches, each with the rule's priority there. A type ranks below every name."""
+        if rule.match is not None:
+            depths = {
+                name: [depth_of_match(rule.match, alias) for alias in each] for name, each in self.aliases.items()
+            }
+            found = {name: [depth for depth in each if depth is not None] for name, each in depths.items()}
+            return {name: max(each) for name, each in found.items() if each}
+        wanted = str(rule.type).rpartition(".")[2]
+        typed = {name for name, module in self.modules.items() if wanted in _type_names(module)}
+        if not typed:
+            known = sorted(set().union(*map(_type_names, self.modules.values())))
+            raise ConfigError(f"The rule {rule} matches no module of the model.{suggestion(wanted, known)}")
+        return {name: -1 for name in self.modules if typed.intersection(lineage(name))}
+
+    def _is_optional(self, name: str) -> bool:
+        return name in self.kinds and self.kinds[name].optional
+
+    def for_modules(self, ends: Collection[str]) -> dict[str, Choice]:
+        """A choice for every module. Rules apply from the weakest to the strongest, each changing only its own keys.
+
+        `ends` names the first and the last layer. Any rule beats `first_last_bits`.
+        """
+        config = self.config
+        reached = [self._priorities(rule) for rule in self.on_modules]
+        # `{match: "*"}` is meant for the weighted layers; it should not also quantize the input of every BatchNorm.
+        aimed_at_optional = [all(self._is_optional(name) for name in each if name in self.kinds) for each in reached]
+
+        choices = {}
+        for name in self.modules:
+            optional = self._is_optional(name)
+            enabled, weight, activation = config.enabled and not optional, config.weight, config.activation
+            if name in ends and config.first_last_bits is not None:
+                weight, activation = (_widened(spec, config.first_last_bits) for spec in (weight, activation))
+            for _, index in sorted((each[name], index) for index, each in enumerate(reached) if name in each):
+                rule = self.on_modules[index]
+                if optional and rule.enabled is not False:
+                    enabled = enabled or (aimed_at_optional[index] and bool(rule.enabled or rule.activation))
+                elif rule.enabled is not None:
+                    enabled = rule.enabled
+                weight, activation = weight.overridden(rule.weight), activation.overridden(rule.activation)
+            check_roles(weight, activation, config.target)
+            choices[name] = Choice(enabled, weight.settled().filled(symmetric=True), activation.settled())
+        enables_any = any(each.enabled for each in (*choices.values(), *self.on_operations))
+        if config.rules and not config.enabled and not enables_any and not self.on_quantizers:
+            raise ConfigError("quant.enabled is false and no rule enables a layer. Add `enabled: true` to a rule.")
+        return choices
+
+    def for_operations(self, choices: dict[str, Choice]) -> dict[SiteKey, Choice]:
+        """That of the module which runs it, unless a rule names it. A pool's own choice is about its input only."""
+        found = {}
+        for node in self.operations:
+            is_optional = node.module and self._is_optional(node.module)
+            choice = choices[node.module.rpartition(".")[0] if is_optional else node.module]
+            for rule in (each for each in self.on_operations if _matching(each, [node.name])):
+                if rule.weight:
+                    raise ConfigError(f"The rule {rule} names an operation, which has no weight.")
+                own = choice.own | rule.activation | ({} if rule.enabled is None else {"enabled": rule.enabled})
+                choice = replace(choice, enabled=own.get("enabled", choice.enabled), own=own)
+            found[node.site] = choice
+        return found
+
+    def for_quantizer(self, names: Sequence[str], users: Sequence[str], spec: QuantSpec) -> QuantSpec:
+        """`spec` as the rules leave it that name one of an activation quantizer's slots."""
+        for rule in (each for each in self.on_quantizers if _matching(each, names)):
+            if rule.enabled is not None or rule.weight or not set(rule.activation) <= set(_RANGE_KEYS):
+                raise ConfigError(
+                    f"The rule {rule} names a quantizer, so under `activation` it can set only {', '.join(_RANGE_KEYS)}. "
+                    f"For anything else, name what needs that quantizer: {', '.join(map(repr, users))}."
+                )
+            spec = spec.overridden(rule.activation)
+        return spec
+
+    def check_used(self, quantizers: Collection[str], treatments: dict[str, str]) -> None:
+        """Refuses a rule that would do nothing. `treatments` says why each operation with no quantizer has none."""
+        for rule in self.on_quantizers:
+            if not _matching(rule, quantizers):
+                known = [*self.known_names, *quantizers]
+                hint = suggestion(str(rule.match), known) or f" Its names begin: {', '.join(known[1:9])}."
+                raise ConfigError(f"The rule {rule} matches no module, operation or activation quantizer.{hint}")
+        for rule in self.on_operations:
+            named = _matching(rule, [node.name for node in self.operations])
+            turns_off = rule.enabled is False or rule.activation.get("enabled") is False
+            if not turns_off and all(name in treatments for name in named):
+                raise ConfigError(
+                    f"The rule {rule} has no effect: {named[0]} has no quantizer ({treatments[named[0]]})."
+                )

@@ -228,6 +228,7 @@ class TensorQuantizer(core.TensorQuantizer):
             enabled=not self._disabled and self._if_quant,
             num_bits=self._num_bits,
             axis=self._single_axis(),
+            symmetric=True,
             unsigned=self._unsigned,
             narrow_range=self._narrow_range,
             dynamic=not self.calibrated,

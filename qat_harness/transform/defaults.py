@@ -1,0 +1,54 @@
+"""Chooses the keys that a config leaves unset, for one quantizer. A key that is set is never changed."""
+
+from typing import Any
+
+from qat_harness.spec import QuantSpec, Target
+
+_WEIGHT_KEYS, _ACTIVATION_KEYS = ("calibrator", "tune"), ("calibrator", "symmetric", "unsigned", "equalize")
+
+
+def unset_keys(spec: QuantSpec, is_weight: bool) -> tuple[str, ...]:
+    keys = _WEIGHT_KEYS if is_weight else _ACTIVATION_KEYS
+    return tuple(key for key in keys if spec.enabled and getattr(spec, key) is None)
+
+
+def _has_few_levels(spec: QuantSpec) -> bool:
+    """Below 8 bits, a range that reaches the largest value leaves too few codes for all the others."""
+    return spec.format == "int" and not spec.dynamic and spec.num_bits < 8
+
+
+def for_weight(spec: QuantSpec) -> QuantSpec:
+    """Tuning is part of the default way to calibrate, so a calibrator that is set has the last word."""
+    return spec.filled(
+        calibrator="mse" if _has_few_levels(spec) else "max",
+        tune=spec.calibrator is None and spec.static_per_output,
+        unsigned=False,
+    )
+
+
+def _activation_calibrator(spec: QuantSpec, is_output: bool) -> str:
+    if _has_few_levels(spec):
+        return "mse"
+    # What the model returns is not clipped: a rare peak may be its very answer.
+    if spec.static_per_tensor and spec.num_bits == 8 and not is_output:
+        return "tails"
+    return "max"
+
+
+def _gets_zero_point(spec: QuantSpec, target: Target, never_negative: bool) -> bool:
+    """It costs ONNX Runtime nothing, and doubles the precision of a lopsided tensor, such as a SiLU's result."""
+    describes_signed_codes = spec.unsigned is not None or spec.narrow_range
+    if target != "onnxruntime" or never_negative or describes_signed_codes:
+        return False
+    return spec.format == "int" and not spec.dynamic and not spec.learn_amax
+
+
+def for_activation(spec: QuantSpec, target: Target, never_negative: bool, is_output: bool) -> QuantSpec:
+    """Equalizing is part of the default way to calibrate, so a calibrator that is set sees the tensor as it is."""
+    chosen: dict[str, Any] = {
+        "calibrator": _activation_calibrator(spec, is_output),
+        "symmetric": not _gets_zero_point(spec, target, never_negative),
+        "unsigned": target != "tensorrt" and (never_negative or spec.symmetric is False),
+        "equalize": spec.calibrator is None and spec.frozen_per_tensor and not is_output,
+    }
+    return spec.filled(**chosen)

@@ -1,0 +1,103 @@
+"""A few calibration samples, kept so that the model's outputs can be compared on them."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from qat_harness.nn.calling import Forward, call, evaluating, tensors_in
+from qat_harness.nn.slots import bypassed
+
+_SAMPLES = 16
+_PIECE = 4  # samples in one forward pass, which bounds the memory of a backward pass
+
+
+def _length(batch: Any) -> int | None:
+    """The number of samples, if all its tensors have them along their first dimension."""
+    lengths = {len(tensor) if tensor.ndim else None for tensor in tensors_in(batch)}
+    return lengths.pop() if len(lengths) == 1 else None
+
+
+def _count(batches: list[Any]) -> int:
+    return sum(_length(batch) or _PIECE for batch in batches)
+
+
+def _pieces(batch: Any) -> list[Any]:
+    def piece(start: int) -> Any:
+        return tree_map_only(Tensor, lambda tensor: tensor[start : start + _PIECE].clone(), batch)
+
+    length = _length(batch)
+    return [batch] if length is None else [piece(start) for start in range(0, min(length, _SAMPLES), _PIECE)]
+
+
+@dataclass
+class Sample:
+    """With `over_ranks`, each rank of the process group holds its own part, and all get the same totals."""
+
+    forward: Forward | None = None
+    over_ranks: bool = False
+    batches: list[Any] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, model: nn.Module, batches: Iterable[Any]) -> "Sample":
+        """Reads no more of the batches than it keeps."""
+        sample = cls()
+        for _ in sample.kept_from(batches):
+            if _count(sample.batches) >= _SAMPLES:
+                break
+        sample.cut_down(model)
+        return sample
+
+    def kept_from(self, batches: Iterable[Any]) -> Iterator[Any]:
+        """Passes the batches on, and keeps the first of them."""
+        for batch in batches:
+            if _count(self.batches) < _SAMPLES:
+                self.batches.append(batch)
+            yield batch
+
+    def cut_down(self, model: nn.Module) -> None:
+        """Cuts the batches into small pieces, unless the model takes only batches as they came."""
+        pieces: list[Any] = []
+        for piece in (piece for batch in self.batches for piece in _pieces(batch)):
+            if _count(pieces) < _SAMPLES:
+                pieces.append(piece)
+        try:
+            with evaluating(model), bypassed(model):
+                for piece in {_length(piece): piece for piece in pieces}.values():
+                    self.outputs(model, piece)
+        except Exception:  # the model's own code can fail in any way
+            return
+        self.batches = pieces
+
+    def outputs(self, model: nn.Module, batch: Any) -> list[Tensor]:
+        """The model's floating-point results, also where `forward` does not hand them back."""
+        returned: list[Any] = []
+        with model.register_forward_hook(lambda _, __, output: returned.append(output)):
+            handed_back = (self.forward or call)(model, batch)
+        return [each for each in tensors_in(returned or handed_back) if each.is_floating_point() and each.numel()]
+
+    def total(self, own: dict[Any, Tensor]) -> dict[Any, Tensor]:
+        """The sums over the ranks. Keys must mean the same on each."""
+        if not self.over_ranks:
+            return own
+        gathered: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(gathered, {key: value.cpu() for key, value in own.items()})
+        totals: dict[Any, Tensor] = {}
+        for key, value in (item for each in gathered for item in each.items()):
+            totals[key] = totals.get(key, 0) + value
+        return totals
+
+
+def centred(output: Tensor) -> Tensor:
+    """In float32, with masked logits as zero, and less any offset that a row shares, which a softmax would ignore."""
+    output = output.float().where(output.isfinite(), 0)
+    has_rows = output.ndim in (2, 3) and output.shape[-1] >= 8
+    return output - output.mean(-1, keepdim=True) if has_rows else output
+
+
+def energy(x: Tensor) -> Tensor:
+    return x.detach().square().sum().to("cpu", torch.float64)
