@@ -1,4 +1,4 @@
-"""The deployed stage: exports the model, runs that file on the test set, and times it beside the float export."""
+"""The deployed stage: exports the model, scores that file on both splits, and times it beside the float export."""
 
 import io
 import statistics
@@ -44,14 +44,22 @@ def latencies(*runs: Callable[[], object]) -> list[float]:
     return [1000 * statistics.median(taken[1:]) for taken in times]
 
 
-def _tested(bench: Workbench, model: nn.Module, deployed: Callable[[Any], Tensor]) -> dict[str, Any]:
-    score, agreement = mean_metric(), mean_metric()
+def _scored(bench: Workbench, model: nn.Module, deployed: Callable[[Any], Tensor]) -> dict[str, Any]:
+    """The file's scores, and its agreement with `model` on the test split."""
+    task = bench.task
+    val, test, agreement = mean_metric(), mean_metric(), mean_metric()
+    for inputs, targets in map(task.split, bench.data.val):
+        val.update(scores(task, deployed(inputs).float(), targets))
     with evaluating(model), reusing_weights(model):
-        for inputs, targets in map(bench.task.split, bench.data.test):
+        for inputs, targets in map(task.split, bench.data.test):
             output = deployed(inputs).float()
-            score.update(scores(bench.task, output, targets))
-            agreement.update(bench.task.agrees(output, first_output(call(model, inputs)).cpu()))
-    return {"test": bench.task.summarize(float(score.compute())), "agreement": float(agreement.compute())}
+            test.update(scores(task, output, targets))
+            agreement.update(task.agrees(output, first_output(call(model, inputs)).cpu()))
+    return {
+        "val": task.summarize(float(val.compute())),
+        "test": task.summarize(float(test.compute())),
+        "agreement": float(agreement.compute()),
+    }
 
 
 def _speed(
@@ -86,7 +94,7 @@ def deploy_onnx(stages: Stages, model: nn.Module, dense: Stage, folder: Path) ->
     float_graph = stages.run("float_export", {"parent": dense["id"]}, export_float)["onnx"].numpy().tobytes()
     with stages.bars.stage("deployed"):
         session = Session(path)
-        found = _tested(bench, model, lambda inputs: session(feeds(inputs))[0])
+        found = _scored(bench, model, lambda inputs: session(feeds(inputs))[0])
         if found["agreement"] < _LEAST_AGREEMENT:
             where = check(graph, model, bench.example, always=True)
             found["warning"] = f"Only {found['agreement']:.2%} of the predictions agree with the simulation. {where}"
@@ -105,7 +113,7 @@ def deploy_torch(stages: Stages, model: nn.Module, dense: Stage, folder: Path) -
         save(convert(model), path)
         converted, float_model = load(path, bench.model().cpu()), bench.model(dense["model"]).cpu().eval()
         with torch.no_grad():
-            found = _tested(bench, model, lambda inputs: first_output(call(converted, inputs)))
+            found = _scored(bench, model, lambda inputs: first_output(call(converted, inputs)))
             threads = torch.get_num_threads()
             try:
                 torch.set_num_threads(1)
