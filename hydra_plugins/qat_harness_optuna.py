@@ -76,3 +76,5 @@ class Search(Sweeper):
         if scored:
             score, point = max(scored, key=lambda each: each[0])
             print(f"Best on validation ({abs(score):.4g}): {shlex.join(point)}")
+            if description := getattr(score, "description", None):
+                print(f"It was chosen on its {description}.")

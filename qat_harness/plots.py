@@ -30,12 +30,18 @@ def _of_run(run: PathLike, key: str) -> list[dict[str, Any]]:
 
 
 def accuracy_by_bits(results: pd.DataFrame) -> Figure:
-    """From `load_results`: the metric against bit-width, PTQ beside QAT, in a panel for each weight axis."""
+    """From `load_results`: the metric against bit-width, PTQ beside QAT, in a panel for each weight axis.
+
+    A run's last stage shows its file's score if it has one. Simulated scores are hollow and dashed.
+    """
     return _of_sweep(sweep_plots.bits_figure, results)
 
 
 def pareto(results: pd.DataFrame) -> Figure:
-    """From `load_results`: the metric against size and latency. The front is numbered as `summarize` numbers it."""
+    """From `load_results`: the metric against size and latency. The front is numbered as `summarize` numbers it.
+
+    Files and simulated settings each have their own front.
+    """
     return _of_sweep(sweep_plots.pareto_figure, results)
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from qat_harness.files import write_text
 SCHEMA = 1
 FILE = "result.json"
 STAGES = ("float", "control", "sparse", "ptq", "qat")  # in the order in which they are shown
+SIMULATED = "simulated"  # the source of a score that no exported file gave
+_EXPORTS = ("onnx", "torch")  # the first that made a file counts; ONNX leads, as the latency front is measured on it
 
 Result = dict[str, Any]
 
@@ -44,6 +47,25 @@ def read_result(path: Path) -> Result:
 def final_stage(result: Result) -> str:
     """The stage whose model is saved and exported."""
     return next(stage for stage in ("qat", "ptq", "sparse", "float") if stage in result["stages"])
+
+
+@dataclass(frozen=True)
+class Score:
+    value: float | None  # None if it is not finite
+    source: str  # the export whose file gave it, or SIMULATED
+
+
+def reported(result: Result, split: str) -> Score:
+    """A successful run's score on `val` or `test`: its file's if that was measured, else its final stage's."""
+    for name in _EXPORTS:
+        if split in (measured := result.get("deployed", {}).get(name, {})):
+            return Score(_finite(measured[split]), name)
+    return Score(_finite(result["stages"][final_stage(result)][split]), SIMULATED)
+
+
+def file_warnings(result: Result) -> dict[str, str]:
+    """For each export that disagrees with the simulation, how it does."""
+    return {name: each["warning"] for name, each in result.get("deployed", {}).items() if each.get("warning")}
 
 
 def flatten(nested: dict[str, Any], prefix: str = "") -> dict[str, Any]:

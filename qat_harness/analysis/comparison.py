@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
-from qat_harness.analysis.table import setting_columns
+from qat_harness.analysis.table import setting_columns, successful
 
+_ROW = ["setting", "source"]  # what the runs in one row of the summary share
 _MEANS = {
     "test": "test",
     "ptq": "stages.ptq.test",
@@ -22,13 +23,9 @@ def shown(value: Any) -> str:
     """A config value as it is typed."""
     if pd.isna(value):
         return "null"
-    return (
-        str(value).lower()
-        if isinstance(value, bool | np.bool_)
-        else f"{value:g}"
-        if isinstance(value, float)
-        else str(value)
-    )
+    if isinstance(value, bool | np.bool_):
+        return str(value).lower()
+    return f"{value:g}" if isinstance(value, float) else str(value)
 
 
 def varying(results: pd.DataFrame) -> list[str]:
@@ -56,38 +53,52 @@ def _interval(samples: Any) -> tuple[Any, Any]:
 
 
 def _ties(scores: Any, metrics: Any) -> list[list[int]]:
-    """For each setting, the others for which the interval of the paired difference includes zero, or is unknown."""
+    """For each setting, the others for which the interval of the paired difference includes zero, or is unknown.
+
+    A setting with no score is tied with none.
+    """
+    scored = np.isfinite(scores).any(-1)
     found = []
     for at, own in enumerate(scores):
         mean, half = _interval(scores - own)
-        tied = ~(np.abs(mean) > half + 1e-12) & (metrics == metrics[at])
+        comparable = (metrics == metrics[at]) & scored & scored[at]
+        tied = comparable & ~(np.abs(mean) > half + 1e-12)
         found.append([int(other) + 1 for other in np.flatnonzero(tied) if other != at])
     return found
 
 
 def summarize(results: pd.DataFrame) -> pd.DataFrame:
-    """One row for each setting of `load_results`' successful runs, best first and numbered from 1.
+    """One row for each setting of `load_results`' successful runs, best `test` first and numbered from 1.
 
     It has the keys that vary, means over `seeds`, and the paired 95% interval (`change_low`, `change_high`) of the
     `change` against the control. `tied_with` lists the rows that this one cannot be told apart from.
+
+    `test` and `change` come from `source`, while `ptq` and `qat` are always simulated. A setting whose seeds differ in
+    their source has a row for each source. `warnings` counts the seeds with a file that disagrees with its simulation.
     """
-    runs = results[results["status"] == "ok"]
+    runs = successful(results)
     if runs.empty:
-        return pd.DataFrame(columns=["setting", "metric", "seeds", *_MEANS, "change", "tied_with"])
+        return pd.DataFrame(
+            columns=["setting", "metric", "seeds", *_MEANS, "change", "tied_with", "source", "warnings"]
+        )
     keys = varying(runs)
     runs = runs.reindex(columns=list(dict.fromkeys([*runs.columns, "seed", *_MEANS.values()])))
     runs = runs.astype(dict.fromkeys(_MEANS.values(), float)).copy().assign(setting=labels(runs, keys))
-    runs = runs.drop_duplicates(["setting", "seed"])  # the same run in two folders is no second sample
-    groups = runs.groupby("setting", sort=False)
-    table = runs.drop_duplicates("setting").set_index("setting")[[*keys, "metric", "higher_is_better"]]
+    runs = runs.drop_duplicates([*_ROW, "seed"])  # the same run in two folders is no second sample
+    runs["row"] = runs.groupby(_ROW, sort=False).ngroup()
+    unscored = runs["row"].isin(runs.loc[runs["test"].isna(), "row"])
+    runs.loc[unscored, ["test", "change"]] = np.nan  # the mean of the other seeds would hide a file that gives NaN
+    groups, firsts = runs.groupby("row"), runs.drop_duplicates("row").set_index("row")
+    table = firsts[["setting", *keys, "metric", "higher_is_better"]]
     table = table.assign(seeds=groups.size(), **{name: groups[column].mean() for name, column in _MEANS.items()})
     rank = table["test"] * np.where(table["higher_is_better"].astype(bool), -1, 1)
     table = table.assign(rank=rank).sort_values(["metric", "rank"], kind="stable").drop(columns="rank")
 
     def by_seed(column: str) -> Any:
-        return runs.pivot(index="setting", columns="seed", values=column).loc[table.index].to_numpy(float)
+        return runs.pivot(index="row", columns="seed", values=column).loc[table.index].to_numpy(float)
 
     mean, half = _interval(by_seed("change"))
     table = table.assign(change=mean, change_low=mean - half, change_high=mean + half)
     table["tied_with"] = _ties(by_seed("test"), table["metric"].to_numpy())
-    return table.reset_index().set_axis(range(1, len(table) + 1))
+    table = table.assign(source=firsts["source"], warnings=groups["warning"].count())
+    return table.set_axis(range(1, len(table) + 1))

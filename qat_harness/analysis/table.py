@@ -8,10 +8,25 @@ import pandas as pd
 
 from qat_harness.errors import CheckpointError, DataError
 from qat_harness.files import PathLike, replacing
-from qat_harness.results import FILE, final_stage, flatten, is_incidental, read_result
+from qat_harness.results import FILE, SIMULATED, Result, file_warnings, flatten, is_incidental, read_result, reported
 
-_OWN_COLUMNS = ("folder", "status", "error", "metric", "higher_is_better", "val", "test", "change")
+_SCORE_COLUMNS = ("val", "test", "change", "source", "val_source", "warning")
+_OWN_COLUMNS = ("folder", "status", "error", "metric", "higher_is_better", *_SCORE_COLUMNS)
 _OWN_PREFIXES = ("stages.", "deployed.", "size.", "environment.")
+
+
+def _scores(result: Result) -> dict[str, Any]:
+    val, test = reported(result, "val"), reported(result, "test")
+    control = result["stages"].get("control", {}).get("test")
+    warnings = [f"{name}: {warning}" for name, warning in file_warnings(result).items()]
+    return {
+        "val": val.value,
+        "test": test.value,
+        "change": None if test.value is None or control is None else test.value - control,
+        "source": test.source,
+        "val_source": val.source,
+        "warning": " ".join(warnings) or None,
+    }
 
 
 def _row(path: Path) -> dict[str, Any]:
@@ -22,9 +37,7 @@ def _row(path: Path) -> dict[str, Any]:
         return row | {"status": "failed", "error": str(error)}
     row |= {key: result[key] for key in ("status", "error", "metric") if key in result}
     if result["status"] == "ok":
-        final, control = result["stages"][final_stage(result)], result["stages"].get("control", {}).get("test")
-        row |= {"higher_is_better": result.get("higher_is_better", True), "val": final["val"], "test": final["test"]}
-        row["change"] = None if None in (final["test"], control) else final["test"] - control
+        row |= {"higher_is_better": result.get("higher_is_better", True)} | _scores(result)
     settings = flatten(result.get("config", {}))
     row |= {key: json.dumps(value) if isinstance(value, list) else value for key, value in settings.items()}
     measured = flatten({key: result.get(key, {}) for key in ("stages", "deployed", "size", "environment")})
@@ -34,8 +47,12 @@ def _row(path: Path) -> dict[str, Any]:
 def load_results(folder: PathLike, *more_folders: PathLike) -> pd.DataFrame:
     """One row for each run under the folders, failed ones included.
 
-    `val` and `test` are the final model's scores, and `change` is `test` less the control's. Config keys are columns
-    (`quant.num_bits`), as are the entries of `result.json` (`stages.ptq.test`, `deployed.onnx.latency_ms`).
+    `val` and `test` are the exported file's scores, and `change` is `test` less the control's. `source` names that
+    export (`onnx` before `torch`), or is `simulated` if there is no file. `val_source` differs from it only in older
+    results, whose files were not scored on validation. `warning` says how a file disagrees with its simulation.
+
+    Config keys are columns (`quant.num_bits`), as are the entries of `result.json` (`stages.ptq.test`,
+    `deployed.onnx.latency_ms`).
     """
     paths: dict[Path, Path] = {}
     for each in map(Path, (folder, *more_folders)):
@@ -47,6 +64,13 @@ def load_results(folder: PathLike, *more_folders: PathLike) -> pd.DataFrame:
         if set(map(type, table[column].dropna())) == {float} and table[column].isna().any():
             table[column] = table[column].convert_dtypes()  # an axis of 0 beside a null one is still a whole number
     return table.astype({"val": float, "test": float, "change": float}).copy()  # in one block again
+
+
+def successful(results: pd.DataFrame) -> pd.DataFrame:
+    """The runs that have scores. A table read from an older `results.csv` names no source: its scores are simulated."""
+    defaults = {"source": SIMULATED, "warning": None}
+    missing = {column: value for column, value in defaults.items() if column not in results}
+    return results[results["status"] == "ok"].assign(**missing)
 
 
 def setting_columns(results: pd.DataFrame) -> list[str]:

@@ -62,7 +62,8 @@ def _job(config: DictConfig) -> float | None:
     try:
         if launch.mode is RunMode.MULTIRUN:
             swept = [each for each in launch.overrides.task if each not in json.loads(os.environ[_ARGUMENTS])]
-            return run_point(resolved(config), Path(launch.sweep.dir), swept, console)
+            search = not launch.sweeper._target_.endswith(".BasicSweeper")  # only a grid ignores what jobs return
+            return run_point(resolved(config), Path(launch.sweep.dir), swept, console, search)
         _single(config, console)
     except (HarnessError, OSError) as error:
         sys.exit(f"Error: {error}")
@@ -85,8 +86,8 @@ def _lead() -> None:
         from qat_harness.cli.report import report
 
         report([sweep.folder], sweep.folder)
-        if failed := sweep.failures():
-            sys.exit(f"{failed} point(s) failed. The same command runs only those again.")
+        if problems := sweep.problems():
+            sys.exit("\n".join(problems))
 
 
 def main() -> None:

@@ -17,10 +17,10 @@ from qat_harness.errors import HarnessError, HarnessWarning, RunError, error_tex
 from qat_harness.files import write_text
 from qat_harness.pipeline.config import LoggerConfig, RunConfig
 from qat_harness.pipeline.progress import Bars
-from qat_harness.results import FILE, Result, identity, read_result, write_result
+from qat_harness.results import FILE, Result, identity, read_result, reported, write_result
 
 _OUTPUTS = ("config.yaml", "model.pt", "model.onnx", "model_int.pt")
-_LOG = "run.log"
+LOG = "run.log"
 _UNFINISHED = ".unfinished"  # holds the files until all are made, and the stages if there is no cache
 
 
@@ -35,6 +35,7 @@ def normalized(config: dict[str, Any]) -> dict[str, Any]:
 def _logging_to(path: Path, console: Console) -> Iterator[None]:
     """Libraries' messages and warnings go to the run's log. Only our own warnings reach the terminal too."""
     path.parent.mkdir(parents=True, exist_ok=True)
+    path.touch()  # tells a sweep that it came to this point, even if the point is kept and logs nothing
     handler = logging.FileHandler(path, encoding="utf-8")
     handler.setFormatter(logging.Formatter("%(asctime)s %(name)s: %(message)s"))
     loggers = [
@@ -62,7 +63,7 @@ def _logging_to(path: Path, console: Console) -> Iterator[None]:
 
 def _earlier_success(folder: Path, config: dict[str, Any]) -> Result | None:
     earlier = read_result(folder / FILE) if (folder / FILE).exists() else None
-    for name in _OUTPUTS if earlier is None and not (folder / _LOG).exists() else ():
+    for name in _OUTPUTS if earlier is None and not (folder / LOG).exists() else ():
         if (folder / name).exists():
             raise RunError(f"{folder} has a {name} that no run left there. Choose another output_dir.")
     if earlier is None or earlier["status"] != "ok":
@@ -81,8 +82,13 @@ def _publish(made: Path, folder: Path) -> None:
             path.replace(folder / path.relative_to(made))
 
 
+def _lacks_file_val(result: Result) -> bool:
+    """Older results scored their files on the test split only."""
+    return reported(result, "val").source != reported(result, "test").source
+
+
 def _attempt(
-    config: dict[str, Any], folder: Path, sweep: str | None, earlier: Result | None, console: Console
+    config: dict[str, Any], folder: Path, sweep: str | None, search: bool, earlier: Result | None, console: Console
 ) -> Result:
     from qat_harness.data.base import digest
     from qat_harness.pipeline.cache import Cache
@@ -92,7 +98,7 @@ def _attempt(
     from qat_harness.pipeline.tracking import tracking
     from qat_harness.pipeline.workbench import Workbench
 
-    with _logging_to(folder / _LOG, console):
+    with _logging_to(folder / LOG, console):
         tracker = tracking(LoggerConfig.parse(config.get("logger"), "logger"), folder, config, sweep)
         try:
             bench = Workbench.prepare(RunConfig.parse(config))
@@ -102,7 +108,8 @@ def _attempt(
             with tracker:  # a sweep's invalid point still gets its tracker run
                 raise
         fingerprint, made = digest(bench.context), folder / _UNFINISHED / "files"
-        if sweep is not None and earlier is not None and earlier.get("fingerprint") == fingerprint:
+        current = earlier is not None and earlier.get("fingerprint") == fingerprint
+        if sweep is not None and earlier and current and not (search and _lacks_file_val(earlier)):
             shutil.rmtree(made.parent, ignore_errors=True)
             return earlier | {"skipped": True}
         shutil.rmtree(made, ignore_errors=True)
@@ -118,14 +125,19 @@ def _attempt(
     return result
 
 
-def run_job(config: dict[str, Any], folder: Path, console: Console, sweep: str | None = None) -> Result:
-    """`sweep` names the sweep that the job belongs to; there, a point that is already done is not run again."""
+def run_job(
+    config: dict[str, Any], folder: Path, console: Console, sweep: str | None = None, search: bool = False
+) -> Result:
+    """`sweep` names the sweep that the job belongs to; there, a point that is already done is not run again.
+
+    To a `search`, a point is done only if its file was scored on the validation split.
+    """
     config = normalized(config) if sweep else RunConfig.parse(config).plain()  # before the slow imports
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
         earlier = _earlier_success(folder, config)
         try:
-            return _attempt(config, folder, sweep, earlier, console)
+            return _attempt(config, folder, sweep, search, earlier, console)
         except Exception as error:
             failed = {"status": "failed", "error": error_text(error), "traceback": traceback.format_exc()}
             with suppress(OSError):  # the first error says more than that the folder cannot be written either

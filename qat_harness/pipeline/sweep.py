@@ -1,4 +1,4 @@
-"""A sweep on top of Hydra's multirun: where each point goes, and which of them failed."""
+"""A sweep on top of Hydra's multirun: where each point goes, and which of them went wrong."""
 
 import gc
 from pathlib import Path
@@ -10,27 +10,51 @@ from rich.console import Console
 
 from qat_harness.errors import error_text
 from qat_harness.pipeline.composition import folder_name
-from qat_harness.pipeline.job import normalized, run_job
+from qat_harness.pipeline.job import LOG, normalized, run_job
 from qat_harness.report import wording
-from qat_harness.results import FILE, final_stage, identity, is_incidental, read_result
+from qat_harness.report.disagreement import disagreements
+from qat_harness.results import FILE, Result, identity, is_incidental, read_result, reported
 
 
-def run_point(config: dict[str, Any], sweep: Path, overrides: list[str], console: Console) -> float | None:
-    """Returns what a search maximises: the final validation metric, negated if lower is better. None if it failed."""
+class Objective(float):
+    """What a search maximises: the validation metric, negated if lower is better. Any sweeper takes it as a float."""
+
+    description: str  # the score as it is shown, and where it comes from
+
+
+def _described(result: Result, split: str) -> str:
+    score = reported(result, split)
+    return f"{wording.score(score.value, result['metric'])} ({wording.source(score.source)})"
+
+
+def _objective(result: Result) -> Objective | None:
+    value = reported(result, "val").value
+    if value is None:
+        return None
+    objective = Objective(value if result["higher_is_better"] else -value)
+    objective.description = f"validation {result['metric']} {_described(result, 'val')}"
+    return objective
+
+
+def run_point(
+    config: dict[str, Any], sweep: Path, overrides: list[str], console: Console, search: bool = False
+) -> Objective | None:
+    """None if the point failed, or its validation score is not finite. `search` says that a sweeper reads this."""
     key = identity(normalized(config))
     folder = next(sweep.glob(f"*-{key}"), sweep / f"{folder_name(overrides)}-{key}")
     label = " ".join(each for each in overrides if not is_incidental(each.partition("=")[0]))
     try:
-        result = run_job(config | {"output_dir": str(folder)}, folder, console, sweep=sweep.resolve().name)
+        result = run_job(config | {"output_dir": str(folder)}, folder, console, sweep.resolve().name, search)
     except Exception as error:
         console.print(f"failed  {label}: {error_text(error)}", style="red", markup=False, soft_wrap=True)
         return None
     finally:
         gc.collect()  # models and trainers hold cycles, and would pile up between full collections
-    final = result["stages"][final_stage(result)]
-    state, score = "kept" if result.get("skipped") else "done", wording.score(final["test"], result["metric"])
-    console.print(f"{state:<8}{label}: {score}", markup=False, soft_wrap=True)
-    return None if final["val"] is None else final["val"] * (1 if result["higher_is_better"] else -1)
+    state = "kept" if result.get("skipped") else "done"
+    console.print(f"{state:<8}{label}: {_described(result, 'test')}", markup=False, soft_wrap=True)
+    for found in disagreements(result):
+        console.print(found.line(label), soft_wrap=True)
+    return _objective(result)
 
 
 class SweepWatch(Callback):
@@ -45,12 +69,25 @@ class SweepWatch(Callback):
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         self.folder = Path(config.hydra.sweep.dir)
-        self._before = self._results()
+        self._before = self._stamps()
         SweepWatch._started = self
 
-    def _results(self) -> set[tuple[Path, int]]:
-        return {(path, path.stat().st_mtime_ns) for path in self.folder.glob(f"*/{FILE}")}
+    def _stamps(self) -> set[tuple[Path, int]]:
+        return {(path, path.stat().st_mtime_ns) for name in (FILE, LOG) for path in self.folder.glob(f"*/{name}")}
 
-    def failures(self) -> int:
-        """Those of this invocation: a mistyped point of an earlier one does not count for ever."""
-        return sum(read_result(path)["status"] != "ok" for path, _ in self._results() - self._before)
+    def _results(self) -> list[Result]:
+        """Those of this invocation, kept ones included: a mistyped point of an earlier one does not count for ever."""
+        paths = {path.with_name(FILE) for path, _ in self._stamps() - self._before}
+        return [read_result(path) for path in paths if path.exists()]
+
+    def problems(self) -> list[str]:
+        """Why the sweep's exit status is not zero, if it is not."""
+        results = self._results()
+        failed = sum(result["status"] != "ok" for result in results)
+        mismatched = sum(any(each.gross for each in disagreements(result)) for result in results)
+        problems = []
+        if failed:
+            problems.append(f"{failed} point(s) failed. The same command runs only those again.")
+        if mismatched:
+            problems.append(f"{mismatched} point(s) exported a file that scores far from its simulation: see Mismatch.")
+        return problems

@@ -13,7 +13,7 @@ from qat_harness.analysis.comparison import labels, summarize, varying
 from qat_harness.files import write_text
 from qat_harness.report.plots import amax_figure, histograms_figure, sensitivity_figure
 from qat_harness.report.sweep_plots import bits_figure, pareto_figure
-from qat_harness.report.sweep_table import caption, cells, failures
+from qat_harness.report.sweep_table import caption, cells, disagreeing, failures
 from qat_harness.results import FILE, read_result
 
 _MOST_DETAILS = 3
@@ -28,12 +28,13 @@ def _image(figure: Figure | None) -> str | None:
 
 def _details(runs: pd.DataFrame, summary: pd.DataFrame) -> list[dict[str, Any]]:
     """Ranges and histograms of the best, a middling and the worst quantized setting."""
-    folders = dict(zip(labels(runs, varying(runs))[::-1], runs["folder"][::-1], strict=True))
+    rows = zip(labels(runs, varying(runs)), runs["source"], strict=True)
+    folders = dict(reversed(list(zip(rows, runs["folder"], strict=True))))  # each row's first run
     quantized = summary[summary["ptq"].notna()]
     picks = {round(at * (len(quantized) - 1) / (_MOST_DETAILS - 1)) for at in range(_MOST_DETAILS)}
     details = []
     for number, row in quantized.iloc[sorted(picks) if len(quantized) else []].iterrows():
-        result = read_result(Path(folders[row["setting"]], FILE))
+        result = read_result(Path(folders[row["setting"], row["source"]], FILE))
         amax, histograms = result.get("amax"), result.get("histograms")
         if amax:
             figures = {
@@ -52,7 +53,7 @@ def _section(metric: str, runs: pd.DataFrame) -> dict[str, Any]:
         "metric": metric,
         "caption": caption(summary),
         "titles": list(columns),
-        "rows": list(zip(*columns.values(), strict=True)),
+        "rows": list(zip(summary["warnings"], zip(*columns.values(), strict=True), strict=True)),
         "bits": _image(bits_figure(runs)),
         "pareto": _image(pareto_figure(runs, summary)),
         "details": _details(runs, summary),
@@ -62,4 +63,5 @@ def _section(metric: str, runs: pd.DataFrame) -> dict[str, Any]:
 def write_report(results: pd.DataFrame, path: Path, title: str) -> None:
     template = jinja2.Template(Path(__file__).with_name("report.html.jinja").read_text("utf-8"), autoescape=True)
     sections = [_section(str(metric), runs) for metric, runs in results[results["status"] == "ok"].groupby("metric")]
-    write_text(path, template.render(title=title, runs=len(results), sections=sections, failures=failures(results)))
+    problems = {"failures": failures(results), "disagreeing": disagreeing(results)}
+    write_text(path, template.render(title=title, runs=len(results), sections=sections, **problems))

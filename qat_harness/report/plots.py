@@ -1,17 +1,19 @@
 """The plots of one run, drawn from its result. Figures are made without pyplot, so none stays in memory."""
 
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, NullLocator
 
 from qat_harness.files import replacing
 from qat_harness.report import wording
-from qat_harness.results import STAGES, Result
+from qat_harness.results import SIMULATED, STAGES, Result, file_warnings
 
 _MOST_LABELS = 60
 _CALIBRATOR_COLOURS = {"max": "C7", "percentile": "C1", "mse": "C2", "entropy": "C4"}
@@ -27,25 +29,43 @@ def _short(name: str) -> str:
     return literal(name if len(name) <= 34 else f"…{name[-33:]}")
 
 
+def ring_disagreeing(axes: Axes, x: Any, y: Any) -> None:
+    if len(x):
+        axes.plot(x, y, "o", color="red", mfc="none", markersize=14, label="a file disagrees with its simulation")
+
+
 def stages_figure(result: Result) -> Figure:
     metric, factor = result["metric"], wording.factor(result["metric"])
-    rows = {stage: result["stages"][stage] for stage in STAGES if stage in result["stages"]}
-    rows |= {f"deployed\n({name})": each for name, each in result["deployed"].items() if "test" in each}
-    rows = {name: row["test"] for name, row in rows.items() if row["test"] is not None}
-    figure = Figure(figsize=(7, 3.6))
-    axes = figure.add_axes((0.11, 0.15, 0.86, 0.75))
-    if "control" in rows:
-        axes.axhline(rows["control"] * factor, color="C7", linestyle="--", linewidth=1)
-    axes.plot(list(rows), [value * factor for value in rows.values()], "o", markersize=8)
-    for name, value in rows.items():
-        axes.annotate(
-            wording.score(value, metric), (name, value * factor), (0, 8), textcoords="offset points", ha="center"
-        )
-    axes.margins(x=0.1, y=0.25)
+    stages = {stage: result["stages"][stage]["test"] for stage in STAGES if stage in result["stages"]}
+    files = {wording.source(name): each["test"] for name, each in result["deployed"].items() if "test" in each}
+    scores = stages | files
+    places = {name: at for at, name in enumerate(scores)}
+    heights = {name: value * factor for name, value in scores.items() if value is not None and math.isfinite(value)}
+
+    def points(names: Iterable[str]) -> tuple[list[int], list[float]]:
+        known = [name for name in names if name in heights]
+        return [places[name] for name in known], [heights[name] for name in known]
+
+    figure = Figure(figsize=(7, 3.9), layout="constrained")
+    axes = figure.subplots()
+    if "control" in heights:
+        axes.axhline(heights["control"], color="C7", linestyle="--", linewidth=1)
+    axes.plot(*points(stages), "o", color="C0", mfc="white", markersize=8, label=SIMULATED)
+    if files:
+        axes.plot(*points(files), "o", color="C0", markersize=8, label="exported file")
+    ring_disagreeing(axes, *points(map(wording.source, file_warnings(result))))
+    for name, height in heights.items():
+        text = wording.score(scores[name], metric)
+        axes.annotate(text, (places[name], height), (0, 10), textcoords="offset points", ha="center")
+    ticks = [name if name in heights else f"{name}\n(not finite)" for name in scores]
+    axes.set_xticks(range(len(ticks)), ticks)
+    axes.margins(y=0.25)
     axes.set(
+        xlim=(-0.5, len(ticks) - 0.5),
         ylabel=literal(wording.axis_label(metric)),
         title=literal(f"{metric.capitalize()} by stage; dashed is the control"),
     )
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
     return figure
 
 

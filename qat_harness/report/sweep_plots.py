@@ -1,23 +1,65 @@
 """The plots of a sweep, drawn from `load_results`' table."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from qat_harness.analysis.comparison import labels, shown, summarize, varying
+from qat_harness.analysis.table import successful
 from qat_harness.report import wording
-from qat_harness.report.plots import literal
+from qat_harness.report.plots import literal, ring_disagreeing
+from qat_harness.results import SIMULATED
 
 _AXES = {"null": "per tensor", "0": "per output channel", "1": "per input channel"}
 _BITS = ("quant.num_bits", "quant.weight.num_bits", "quant.activation.num_bits")
 _MOST_LINES = 8
+_MARKERS = {"ptq": "o", "qat": "s"}
+
+
+def _stage_scores(runs: pd.DataFrame, stage: str) -> pd.DataFrame:
+    """The runs that have the stage, with its `test`, `source` and `warning`. Only a run's last stage has a file."""
+    trained = runs.reindex(columns=["stages.qat.seconds"]).notna().any(axis=1)
+    if stage == "qat":
+        return runs[trained]
+    return runs.assign(
+        test=runs["test"].mask(trained, runs["stages.ptq.test"].astype(float)),
+        source=runs["source"].mask(trained, SIMULATED),
+        warning=runs["warning"].mask(trained),
+    )
+
+
+def _draw_line(axes: Axes, runs: pd.DataFrame, bits: str, name: str, colour: str) -> None:
+    """A curve for each stage and source, so that no mean mixes files with simulations."""
+    factor = wording.factor(runs["metric"].iloc[0])
+    for stage, marker in _MARKERS.items():
+        for source, part in _stage_scores(runs, stage).groupby("source"):
+            heights, widths = part["test"] * factor, part[bits].astype(int)
+            scores = heights.groupby(widths).agg(["mean", "min", "max"])
+            scores.loc[heights.isna().groupby(widths).any()] = np.nan  # as in the table: no mean of the other seeds
+            spread = np.abs([scores["mean"] - scores["min"], scores["max"] - scores["mean"]])
+            label = f"{stage.upper()}, {wording.source(str(source))}" + ("" if name == "all" else f", {name}")
+            style, fill = ("--", "white") if source == SIMULATED else ("-", colour)
+            axes.errorbar(
+                scores.index, scores["mean"], spread, fmt=marker + style, color=colour, mfc=fill, label=literal(label)
+            )
+            warned = part["warning"].notna()
+            ring_disagreeing(axes, widths[warned], heights[warned])
+
+
+def _legend_entries(row: Any) -> dict[str, Any]:
+    return {label: handle for axes in row for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
 
 
 def bits_figure(results: pd.DataFrame) -> Figure | None:
     """The metric against bit-width, PTQ beside QAT, in a panel for each weight axis. None if nothing was quantized."""
     if not {"stages.ptq.test", "quant.weight.axis"} <= set(results.columns):
         return None
-    runs = results[results["stages.ptq.test"].notna()]
+    runs = successful(results[results["stages.ptq.test"].notna()])
+    if runs.empty:
+        return None
     keys, metric = varying(runs), runs["metric"].iloc[0]
     bits = next((key for key in _BITS if key in keys), next((key for key in _BITS[1::-1] if key in runs), None))
     if bits is None:
@@ -31,19 +73,7 @@ def bits_figure(results: pd.DataFrame) -> Figure | None:
     row = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
     for axes, (axis, panel) in zip(row, panels, strict=True):
         for line, part in panel.groupby("line", sort=False):
-            for stage, style in (("ptq", "o--"), ("qat", "s-")):
-                if (column := f"stages.{stage}.test") in part and part[column].notna().any():
-                    scores = (
-                        (part[column].astype(float) * factor)
-                        .groupby(part[bits].astype(int))
-                        .agg(["mean", "min", "max"])
-                    )
-                    spread = np.abs([scores["mean"] - scores["min"], scores["max"] - scores["mean"]])
-                    label = literal(stage.upper() + ("" if line == "all" else f", {line}"))
-                    fill = "white" if stage == "ptq" else colours[line]
-                    axes.errorbar(
-                        scores.index, scores["mean"], spread, fmt=style, color=colours[line], mfc=fill, label=label
-                    )
+            _draw_line(axes, part, bits, str(line), colours[line])
         if "stages.control.test" in panel:
             axes.axhline(panel["stages.control.test"].mean() * factor, color="C7", linestyle=":", label="control")
         axes.set(
@@ -53,13 +83,13 @@ def bits_figure(results: pd.DataFrame) -> Figure | None:
         )
         axes.grid(alpha=0.25)
     row[0].set_ylabel(literal(wording.axis_label(metric)))
-    entries = {label: handle for axes in row for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
+    entries = _legend_entries(row)
     title = f"Means over seeds{' and all other settings' if pooled else ''}; bars span the runs"
     figure.legend(
         entries.values(),
         entries,
         loc="outside lower center",
-        ncols=3 if len(colours) == 1 else 2,
+        ncols=2,
         frameon=False,
         title=title,
     )
@@ -74,6 +104,22 @@ def pareto_front(summary: pd.DataFrame, cost: str) -> pd.DataFrame:
     return ordered[ordered["merit"] > ordered["merit"].cummax().shift(fill_value=-np.inf)]
 
 
+def _draw_front(axes: Axes, summary: pd.DataFrame, cost: str, unit: float, simulated: bool) -> None:
+    """Simulated settings have a front of their own, so that none pushes a file off the front."""
+    rows = summary[(summary["source"] == SIMULATED) == simulated].dropna(subset=[cost, "test"])
+    if rows.empty:
+        return
+    factor = wording.factor(rows["metric"].iloc[0])
+    x, y, front = rows[cost] * unit, rows["test"] * factor, pareto_front(rows, cost).index
+    style, fill, name = ("o--", "white", SIMULATED) if simulated else ("o-", None, "exported files")
+    axes.plot(x, y, "o", color="C7", mfc=fill, alpha=0.6)
+    axes.plot(x[front], y[front], style, color="C0", mfc=fill, drawstyle="steps-post", label=f"Pareto front, {name}")
+    warned = rows.index[rows["warnings"] > 0]
+    ring_disagreeing(axes, x[warned], y[warned])
+    for number in front:
+        axes.annotate(f"#{number}", (x[number], y[number]), (6, -14), textcoords="offset points")
+
+
 def pareto_figure(results: pd.DataFrame, summary: pd.DataFrame | None = None) -> Figure | None:
     """The metric against packed size and against measured latency. Points on the front carry their row's number."""
     summary = summarize(results) if summary is None else summary
@@ -83,19 +129,15 @@ def pareto_figure(results: pd.DataFrame, summary: pd.DataFrame | None = None) ->
     if not costs:
         return None
     metric = summary["metric"].iloc[0]
-    figure, factor = Figure(figsize=(max(7, 5.2 * len(costs)), 4), layout="constrained"), wording.factor(metric)
+    figure = Figure(figsize=(max(7, 5.2 * len(costs)), 4.4), layout="constrained")
     row = figure.subplots(1, len(costs), sharey=True, squeeze=False)[0]
     for axes, (cost, (label, unit)) in zip(row, costs.items(), strict=True):
-        front = pareto_front(summary, cost)
-        axes.plot(summary[cost] * unit, summary["test"] * factor, "o", color="C7", alpha=0.5)
-        axes.plot(front[cost] * unit, front["test"] * factor, "o-", drawstyle="steps-post", label="Pareto front")
-        for number, each in front.iterrows():
-            axes.annotate(
-                f"#{number}", (each[cost] * unit, each["test"] * factor), (4, -12), textcoords="offset points"
-            )
+        for simulated in (False, True):
+            _draw_front(axes, summary, cost, unit, simulated)
         axes.set_xlabel(label)
         axes.margins(0.08)
         axes.grid(alpha=0.25)
     row[0].set_ylabel(literal(wording.axis_label(metric)))
-    row[0].legend(loc="best")
+    if entries := _legend_entries(row):
+        figure.legend(entries.values(), entries, loc="outside lower center", ncols=2, frameon=False)
     return figure

@@ -1,6 +1,8 @@
 """The table that ends a sweep, as text cells for the terminal and the report."""
 
+import re
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -11,13 +13,21 @@ from rich.text import Text
 
 from qat_harness.analysis.comparison import labels, shown, summarize, varying
 from qat_harness.report import wording
+from qat_harness.report.disagreement import Disagreement, disagreements
+from qat_harness.results import FILE, SIMULATED, read_result
 
 _MOST_ROWS, _MOST_RANGES = 40, 6
+_STAGE_TITLES = {"control": "control", "ptq": "ptq (sim.)", "qat": "qat (sim.)"}
 CAPTION = (
     "Means over seeds on the test split. The change is against the control, with its paired 95% interval. "
     "Tied rows cannot be told apart at that level."
 )
 ONE_SEED = "With one seed there are no intervals, and no two settings can be told apart: add seed=0,1,2."
+_ALL_SIMULATED = "Every score is simulated: no exported file was run."
+_FROM_FILES = "Test, change and rank come from the exported file; (sim.) columns are simulated."
+_SOME_SIMULATED = "Rows marked simulated have no file."
+_SPLIT = "A setting whose seeds differ in their source has a row for each source."
+_WARNED = "A ! marks a row with a file that disagrees with its simulation."
 
 
 def _ranges(numbers: list[int]) -> str:
@@ -38,47 +48,81 @@ def _keys(summary: pd.DataFrame) -> list[str]:
 def cells(summary: pd.DataFrame) -> dict[str, list[str]]:
     """Each column's title and texts. A column with nothing to say is left out."""
     rows = summary.to_dict("records")
-    columns = {"#": [str(number) for number in summary.index]}
+    columns = {"#": ["! " * bool(warned) + str(number) for number, warned in summary["warnings"].items()]}
     columns |= {key: [shown(row[key]) for row in rows] for key in _keys(summary)}
-    stages = [stage for stage in ("control", "ptq", "qat") if summary[stage].notna().any()]
-    for stage in stages + ["test"] * bool(summary["ptq"].isna().any()):
-        columns[stage] = [wording.score(row[stage], row["metric"]) for row in rows]
+    for stage, title in _STAGE_TITLES.items():
+        if summary[stage].notna().any():
+            columns[title] = [wording.score(row[stage], row["metric"]) for row in rows]
+    tests, sources = [wording.score(row["test"], row["metric"]) for row in rows], list(summary["source"])
+    if len(set(sources)) == 1 and SIMULATED not in sources:
+        columns[f"test ({sources[0]})"] = tests
+    else:
+        columns |= {"test": tests, "source": sources}
     columns["change"] = [_change(row) for row in rows]
     if summary["seeds"].max() > 1:
         columns["tied with"] = [_ranges(row["tied_with"]) for row in rows]
-    if summary["seeds"].nunique() > 1:
+    if summary["seeds"].nunique() > 1 or summary["setting"].duplicated().any():
         columns["seeds"] = [str(row["seeds"]) for row in rows]
     return columns
 
 
 def caption(summary: pd.DataFrame) -> str:
-    return CAPTION if summary["seeds"].max() > 1 else ONE_SEED
+    simulated = summary["source"] == SIMULATED
+    several_seeds = summary["seeds"].max() > 1
+    applies = {
+        _ALL_SIMULATED: simulated.all(),
+        _FROM_FILES: not simulated.all(),
+        _SOME_SIMULATED: simulated.any() and not simulated.all(),
+        _SPLIT: summary["setting"].duplicated().any(),
+        _WARNED: summary["warnings"].any(),
+        CAPTION: several_seeds,
+        ONE_SEED: not several_seeds,
+    }
+    return " ".join(sentence for sentence, shown_here in applies.items() if shown_here)
+
+
+def _point_keys(results: pd.DataFrame) -> list[str]:
+    """The keys that tell one run from another."""
+    readable = results[results["seed"].notna()] if "seed" in results else results.iloc[:0]
+    return [*varying(readable), "seed"] if len(readable) else []
 
 
 def failures(results: pd.DataFrame) -> list[tuple[str, str, str]]:
     """The setting, the error and the folder of each failed run."""
     failed = results[results["status"] != "ok"]
-    readable = results[results["seed"].notna()] if "seed" in results else results.iloc[:0]
-    keys = [*varying(readable), "seed"] if len(readable) else []
-    return list(zip(labels(failed, keys), failed["error"].map(str), failed["folder"], strict=True))
+    return list(zip(labels(failed, _point_keys(results)), failed["error"].map(str), failed["folder"], strict=True))
 
 
-def _table(columns: dict[str, list[str]]) -> Table:
+def disagreeing(results: pd.DataFrame) -> list[tuple[str, Disagreement, str]]:
+    """The setting, the disagreement and the folder of each file that has one, the gross ones first."""
+    warned = results[results["warning"].notna()]
+    found = [
+        (setting, each, folder)
+        for setting, folder in zip(labels(warned, _point_keys(results)), warned["folder"], strict=True)
+        for each in disagreements(read_result(Path(folder, FILE)))
+    ]
+    return sorted(found, key=lambda entry: not entry[1].gross)
+
+
+def _table(columns: dict[str, list[str]], warnings: pd.Series) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for title in columns:
-        table.add_column(Text(title.removeprefix("quant.").replace(".", ".\n")), justify="right", overflow="fold")
-    for row in zip(*columns.values(), strict=True):
-        table.add_row(*map(Text, row))
+        stacked = re.sub(r"\.(?=\w)", ".\n", title.removeprefix("quant.")).replace(" (", "\n(")
+        table.add_column(Text(stacked), justify="right", overflow="fold")
+    for warned, *row in zip(warnings, *columns.values(), strict=True):
+        table.add_row(*map(Text, row), style="yellow" if warned else None)
     return table
 
 
 def _print_summary(console: Console, summary: pd.DataFrame) -> None:
     """If the keys that vary do not fit beside the scores, as between presets, they are listed below."""
     columns = cells(summary)
-    if console.measure(_table(columns), options=console.options.update_width(10_000)).maximum <= console.width:
-        console.print(_table(columns))
+    whole = _table(columns, summary["warnings"])
+    if console.measure(whole, options=console.options.update_width(10_000)).maximum <= console.width:
+        console.print(whole)
         return
-    console.print(_table({title: texts for title, texts in columns.items() if title not in _keys(summary)}))
+    scores = {title: texts for title, texts in columns.items() if title not in _keys(summary)}
+    console.print(_table(scores, summary["warnings"]))
     for number, setting in summary["setting"].items():
         console.print(Text(f"{number:>2}  {setting}"), soft_wrap=True)
 
@@ -89,5 +133,10 @@ def print_sweep(console: Console, results: pd.DataFrame) -> None:
         _print_summary(console, summary.head(_MOST_ROWS))
         more = f" These are the best {_MOST_ROWS} of {len(summary)} settings." if len(summary) > _MOST_ROWS else ""
         console.print(Text(caption(summary) + more))
+    files = disagreeing(results)
+    for setting, found, _ in files[:_MOST_ROWS]:
+        console.print(found.line(setting), soft_wrap=True)
+    if len(files) > _MOST_ROWS:
+        console.print(Text(f"{len(files) - _MOST_ROWS} more files disagree. The report lists them all.", "yellow"))
     for setting, error, _ in failures(results)[:_MOST_ROWS]:
         console.print(Text(f"Failed: {setting}: {error}", "red"), soft_wrap=True)

@@ -1,6 +1,17 @@
 """How figures are written, the same in the terminal, the plots and the report."""
 
-_FRACTIONS = {"accuracy"}  # shown as percentages, and their changes as points
+from qat_harness.results import SIMULATED
+
+_FRACTIONS = {"accuracy", "agreement"}  # shown as percentages, and their changes as points
+
+
+def is_fraction(metric: str) -> bool:
+    return metric in _FRACTIONS
+
+
+def source(name: str) -> str:
+    """Where a score comes from."""
+    return name if name == SIMULATED else f"{name} file"
 
 
 def factor(metric: str) -> int:

@@ -72,6 +72,7 @@ def test_the_search_names_its_best_trial_on_validation(train):
     printed = train("-m", "experiment=qat_hparams", "hydra.sweeper.n_trials=3").out
     table = qh.load_results("out")
     assert table["qat.lr"].nunique() == 3 and f"Best on validation ({table.val.max():.4g})" in printed
+    assert f"chosen on its validation accuracy {table.val.max():.2%} (simulated)" in printed
 
 
 def write_results(folder, scores, key="quant.num_bits"):
@@ -80,7 +81,7 @@ def write_results(folder, scores, key="quant.num_bits"):
     for at, (value, tests) in enumerate(scores.items()):
         for seed, test in enumerate(tests):
             result["config"]["seed"], result["config"][group][name] = seed, value
-            result["stages"]["qat"]["test"], result["stages"]["control"]["test"] = test, 0.8 + seed / 20
+            result["deployed"]["onnx"]["test"], result["stages"]["control"]["test"] = test, 0.8 + seed / 20
             (folder / f"{at}{seed}").mkdir()
             (folder / f"{at}{seed}" / "result.json").write_text(json.dumps(result))
 
