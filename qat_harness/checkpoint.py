@@ -83,6 +83,14 @@ def _unpacked(stored: Snapshot) -> Packed:
     }
 
 
+def versioned(state: dict[str, Any], model: nn.Module) -> dict[str, Any]:
+    """`state` with the model's own module versions, which a plain dict lacks and MNASNet will not load without."""
+    carrier = model.state_dict()
+    carrier.clear()
+    carrier.update(state)
+    return carrier
+
+
 def restore(stored: Snapshot, model: nn.Module, source: str = "The snapshot") -> nn.Module:
     """Replays a snapshot on a float model, which is left untouched if the two do not fit."""
     if plan_of(model) is not None or (slots(model) and stored["plan"] is not None):
@@ -102,7 +110,7 @@ def restore(stored: Snapshot, model: nn.Module, source: str = "The snapshot") ->
         if isinstance(saved, Tensor) and saved.shape == tensor.shape and saved.stride() != tensor.stride():
             tensor.data = torch.empty_like(saved, dtype=tensor.dtype, device=tensor.device)
     try:
-        model.load_state_dict(stored["state"])
+        model.load_state_dict(versioned(stored["state"], model))
     except RuntimeError as error:
         raise CheckpointError(f"{source} was saved from another model: {error}") from None
     return model
