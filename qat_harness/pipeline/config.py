@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from qat_harness.errors import suggestion
 from qat_harness.pattern import Pattern
@@ -91,7 +91,7 @@ class Training(Settings):
 class QatConfig(Training):
     amax_lr: Annotated[float, Field(ge=0)] | None = None
     freeze_after: Share | None = None  # of the steps
-    distill: Share = 0.0  # of the loss
+    distill: Share | None = None  # of the loss. None: all of it on images with no labels, else none
     temperature: float = Field(1.0, gt=0)
     reestimate_bn: int = Field(0, ge=0)  # batches
     log_oscillation: bool = False
@@ -194,6 +194,13 @@ class RunConfig(Settings):
     def _one_format(cls, value: Any) -> Any:
         listed = [value] if isinstance(value, str) else value
         return [str(each).lower() for each in listed] if isinstance(listed, list | tuple) else listed
+
+    @field_validator("qat")
+    @classmethod
+    def _distill_with_labels(cls, qat: QatConfig, info: ValidationInfo) -> QatConfig:
+        """Only an image folder can lack labels. Any other run is the same one as with `distill` 0."""
+        may_lack_labels = "dataset" in info.data and info.data["dataset"].name == "image_folder"
+        return qat if may_lack_labels or qat.distill is not None else qat.changed(distill=0.0)
 
     @classmethod
     def defaults(cls) -> dict[str, Any]:
