@@ -1,11 +1,12 @@
 """What every data set provides, and how samples are split and capped."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from qat_harness.errors import DataError
@@ -22,6 +23,7 @@ class Data:
     fingerprint: str  # changes when the samples do
     shape: tuple[int, ...] = ()  # of one input
     num_classes: int | None = None
+    labelled: bool = True  # if not, what stands in the labels' place means nothing
 
 
 @dataclass(frozen=True)
@@ -36,17 +38,28 @@ class Sampling:
 
 @dataclass(frozen=True)
 class ImageFormat:
-    """What a model wants of its images. `size` None keeps the data set's own."""
+    """The images for a model that brings no preprocessing of its own. `size` None keeps the data set's own."""
 
     size: int | None
     mean: tuple[float, ...]
     std: tuple[float, ...]
-    crop: float = 1.0
 
     def normalize(self, images: Tensor) -> Tensor:
         """From values up to 255, shaped `(..., channels, height, width)`."""
         mean, std = (torch.tensor(each)[:, None, None] * 255 for each in (self.mean, self.std))
         return (images - mean) / std
+
+
+Transform = Callable[[Image.Image], Tensor]  # a model's own, from an RGB image to `(channels, height, width)`
+Preprocessing = ImageFormat | Transform
+
+
+def signature(wanted: Preprocessing) -> ImageFormat | Tensor:
+    """What tells one preprocessing from another. For a transform, that is what it makes of a fixed image."""
+    if isinstance(wanted, ImageFormat):
+        return wanted
+    noise = torch.randint(256, (48, 64, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    return wanted(Image.fromarray(noise.numpy()))
 
 
 def balanced_order(labels: Tensor) -> Tensor:

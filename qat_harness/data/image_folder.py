@@ -1,8 +1,8 @@
-"""A folder of images for each class. Images are read when needed, so memory does not grow with the set."""
+"""Images in folders, with or without classes. They are read when needed, so memory does not grow with the set."""
 
 import math
-import unicodedata
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,64 +12,70 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from qat_harness.data.base import Data, ImageFormat, Sampling, balanced_order, digest, hold_out
+from qat_harness.data.base import (
+    Data,
+    ImageFormat,
+    Preprocessing,
+    Sampling,
+    Transform,
+    balanced_order,
+    digest,
+    hold_out,
+    signature,
+)
 from qat_harness.data.in_memory import Batches
-from qat_harness.errors import DataError
-
-_EXTENSIONS = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp"}
-SPLIT_NAMES = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
-
-Samples = list[tuple[Path, int]]
+from qat_harness.data.layout import Layout, Samples, layout_of, loose_images
+from qat_harness.errors import DataError, HarnessWarning
 
 
-def visible(folder: Path) -> list[Path]:
-    """Sorted, without what operating systems and notebooks leave behind."""
-    return sorted(path for path in folder.iterdir() if not path.name.startswith(".") and path.name != "__MACOSX")
-
-
-def _image_files(folder: Path) -> list[Path]:
-    found = []
-    for path in visible(folder):
-        found += _image_files(path) if path.is_dir() else [path] if path.suffix.lower() in _EXTENSIONS else []
-    return found
-
-
-def _class_folders(folder: Path) -> dict[str, Path]:
-    found = {unicodedata.normalize("NFC", path.name): path for path in visible(folder) if path.is_dir()}
-    if not found:
-        raise DataError(f"{folder} has no folders. It needs a folder of images for each class.")
-    return dict(sorted(found.items()))
-
-
-def _samples(folder: Path, classes: list[str]) -> Samples:
-    samples = []
-    for name, path in _class_folders(folder).items():
-        if name not in classes:
-            raise DataError(f"{path} is a class that the training set does not have.")
-        if not (files := _image_files(path)):
-            raise DataError(f"The class folder {path} has no images ({' '.join(sorted(_EXTENSIONS))}).")
-        samples += [(file, classes.index(name)) for file in files]
-    return samples
-
-
-def _read(path: Path, wanted: ImageFormat, augment: bool) -> Tensor:
-    assert wanted.size is not None
+def _open(path: Path, mode: str, least_size: int | None = None) -> Image.Image:
+    """Upright. Given `least_size`, a large JPEG is decoded at a fraction of its size."""
     with Image.open(path) as opened:
-        opened.draft(None, (2 * wanted.size,) * 2)  # decodes a large JPEG at a fraction of its size
+        if least_size is not None:
+            opened.draft(None, (least_size, least_size))
         image = ImageOps.exif_transpose(opened)
     if image.mode.startswith("I;16"):  # converting would clip it to white
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    image = image.convert("RGBA" if image.mode == "P" else image.mode).convert("L" if len(wanted.mean) == 1 else "RGB")
-    area, x, y, mirror = torch.rand(4).tolist() if augment else (0, 0.5, 0.5, 1)
-    side = min(image.size) * (math.sqrt(1 - 0.5 * area) if augment else min(wanted.crop, 1))
+    return image.convert("RGBA" if image.mode == "P" else image.mode).convert(mode)
+
+
+def _random_view() -> tuple[float, float, float, bool]:
+    """A crop's share of each side, its place from left to right and from top to bottom, and whether to mirror it."""
+    area, x, y, mirror = torch.rand(4).tolist()
+    return math.sqrt(1 - 0.5 * area), x, y, mirror < 0.5
+
+
+def _read_in_format(path: Path, wanted: ImageFormat, augment: bool) -> Tensor:
+    assert wanted.size is not None
+    image = _open(path, "L" if len(wanted.mean) == 1 else "RGB", 2 * wanted.size)
+    share, x, y, mirror = _random_view() if augment else (1, 0.5, 0.5, False)
+    side = min(image.size) * share
     left, top = x * (image.width - side), y * (image.height - side)
     image = image.resize((wanted.size,) * 2, Image.Resampling.BICUBIC, (left, top, left + side, top + side))
     pixels = torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
-    return wanted.normalize(pixels.flip(2) if mirror < 0.5 else pixels)
+    return wanted.normalize(pixels.flip(2) if mirror else pixels)
+
+
+def _read_transformed(path: Path, transform: Transform, augment: bool) -> Tensor:
+    image = _open(path, "RGB")
+    if not augment:
+        return transform(image)
+    # The crop keeps the picture's proportions, so that the transform treats it as it does a whole one.
+    share, x, y, mirror = _random_view()
+    width, height = (math.ceil(side * share) for side in image.size)
+    left, top = round(x * (image.width - width)), round(y * (image.height - height))
+    image = image.crop((left, top, left + width, top + height))
+    return transform(ImageOps.mirror(image) if mirror else image)
+
+
+def _read(path: Path, wanted: Preprocessing, augment: bool) -> Tensor:
+    if isinstance(wanted, ImageFormat):
+        return _read_in_format(path, wanted, augment)
+    return _read_transformed(path, wanted, augment)
 
 
 class _Files(Dataset[Any]):
-    def __init__(self, samples: Samples, wanted: ImageFormat, augment: bool) -> None:
+    def __init__(self, samples: Samples, wanted: Preprocessing, augment: bool) -> None:
         self.samples, self.wanted, self.augment = samples, wanted, augment
 
     def __len__(self) -> int:
@@ -130,20 +136,26 @@ def _check_header(path: Path) -> None:
         raise DataError(f"The image {path} cannot be read: {error}") from None
 
 
-def image_folder(root: Path, sampling: Sampling, wanted: ImageFormat) -> Data:
-    if not root.is_dir():
-        raise DataError(f"dataset.root: there is no folder {root}.")
-    folders = {
-        SPLIT_NAMES[path.name.lower()]: path
-        for path in visible(root)
-        if path.is_dir() and path.name.lower() in SPLIT_NAMES
-    }
-    if "train" not in folders or not any(path.is_dir() for path in visible(folders["train"])):
-        folders = {"train": root}  # a class may well be called "train"
-    classes = list(_class_folders(folders["train"]))
-    if len(classes) < 2:
-        raise DataError(f"{folders['train']} has only the class folder {classes[0]!r}; at least two are needed.")
-    found = {split: _samples(folder, classes) for split, folder in folders.items()}
+def _warn_of_loose_images(layout: Layout) -> None:
+    for folder in layout.splits.values() if layout.classes else ():
+        if loose := loose_images(folder):
+            warnings.warn(
+                f"{len(loose)} image(s) lie beside the class folders in {folder}, such as {loose[0].name}, and are "
+                "left out. Images with no labels go in one folder that has no folders inside.",
+                HarnessWarning,
+                stacklevel=2,
+            )
+
+
+def _renumbered(samples: Samples, labels: Sequence[int] | None) -> Samples:
+    return samples if labels is None else [(path, labels[place]) for path, place in samples]
+
+
+def image_folder(root: Path, sampling: Sampling, wanted: Preprocessing, labels: Sequence[int] | None = None) -> Data:
+    """`labels` gives each class, in sorted order, a label other than its place in that order."""
+    layout = layout_of(root)
+    _warn_of_loose_images(layout)
+    found = {split: layout.samples(split) for split in layout.splits}
     if "test" not in found and "val" in found:  # as in ImageNet: it is reported, so it must not also choose the epoch
         found["test"] = found.pop("val")
     if "test" not in found:
@@ -151,18 +163,20 @@ def image_folder(root: Path, sampling: Sampling, wanted: ImageFormat) -> Data:
     train, val = _split(found["train"], None if "val" in found else sampling.val_fraction, sampling.train_size)
     val = val or _split(found["val"], None, sampling.test_size)[0]
     test = _split(found["test"], None, sampling.test_size)[0]
+    train, val, test = (_renumbered(samples, labels) for samples in (train, val, test))
 
     listing = []
     for path, label in (*train, *val, *test):
         _check_header(path)
         listing.append((str(path.relative_to(root)), label, path.stat().st_size, path.stat().st_mtime_ns))
-    assert wanted.size is not None
+    first, _ = next(iter(_Loader(_Files(train[:1], wanted, False), sampling)))
     return Data(
         train=_Loader(_Files(train, wanted, sampling.augment), sampling, shuffle=True),
         calibration=_Loader(_Files(train, wanted, False), sampling, shuffle=True),
         val=_Loader(_Files(val, wanted, False), sampling),
         test=_Loader(_Files(test, wanted, False), sampling),
-        fingerprint=digest(listing, len(train), len(val), wanted, sampling.batch_size, sampling.augment),
-        shape=(len(wanted.mean), wanted.size, wanted.size),
-        num_classes=len(classes),
+        fingerprint=digest(listing, len(train), len(val), signature(wanted), sampling.batch_size, sampling.augment),
+        shape=tuple(first.shape[1:]),
+        num_classes=len(layout.classes) or None,
+        labelled=bool(layout.classes),
     )

@@ -7,9 +7,19 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 
-from qat_harness.data.base import Data, ImageFormat, Sampling, balanced_order, digest, hold_out
+from qat_harness.data.base import (
+    Data,
+    ImageFormat,
+    Preprocessing,
+    Sampling,
+    balanced_order,
+    digest,
+    hold_out,
+    signature,
+)
 
 _SHIFT = 2  # pixels
 
@@ -48,17 +58,26 @@ def shifted_and_flipped(pixels: Tensor, flip: bool) -> Tensor:
     return padded[torch.arange(count)[:, None, None], :, rows[:, :, None], columns[:, None, :]].permute(0, 3, 1, 2)
 
 
-def _image_batch(
-    images: Images, wanted: ImageFormat, augment: bool, flip: bool, indices: Tensor
-) -> tuple[Tensor, Tensor]:
-    pixels = images.pixels[indices]
-    pixels = (shifted_and_flipped(pixels, flip) if augment else pixels).float()
+def _prepared(pixels: Tensor, wanted: Preprocessing) -> Tensor:
+    if not isinstance(wanted, ImageFormat):
+        colours = pixels.expand(-1, 3, -1, -1).permute(0, 2, 3, 1).numpy()
+        return torch.stack([wanted(Image.fromarray(each)) for each in colours])
+    pixels = pixels.float()
     if wanted.size is not None and pixels.shape[2:] != (wanted.size, wanted.size):
         pixels = F.interpolate(pixels, (wanted.size, wanted.size), mode="bilinear", antialias=True)
-    return wanted.normalize(pixels).contiguous(), images.labels[indices]
+    return wanted.normalize(pixels).contiguous()
 
 
-def image_data(train: Images, test: Images, classes: int, sampling: Sampling, wanted: ImageFormat, flip: bool) -> Data:
+def _image_batch(
+    images: Images, wanted: Preprocessing, augment: bool, flip: bool, indices: Tensor
+) -> tuple[Tensor, Tensor]:
+    pixels = images.pixels[indices]
+    return _prepared(shifted_and_flipped(pixels, flip) if augment else pixels, wanted), images.labels[indices]
+
+
+def image_data(
+    train: Images, test: Images, classes: int, sampling: Sampling, wanted: Preprocessing, flip: bool
+) -> Data:
     fit, val = hold_out(balanced_order(train.labels)[: sampling.train_size], sampling.val_fraction)
     tested = balanced_order(test.labels)[: sampling.test_size].sort().values
     plain, size = partial(_image_batch, train, wanted, False, flip), sampling.batch_size
@@ -67,7 +86,7 @@ def image_data(train: Images, test: Images, classes: int, sampling: Sampling, wa
         calibration=Batches(fit, plain, size, shuffle=True),
         val=Batches(val, plain, size),
         test=Batches(tested, partial(_image_batch, test, wanted, False, flip), size),
-        fingerprint=digest(*train, *test, fit, val, tested, wanted, size, sampling.augment and (flip,)),
+        fingerprint=digest(*train, *test, fit, val, tested, signature(wanted), size, sampling.augment and (flip,)),
         shape=tuple(plain(fit[:1])[0].shape[1:]),
         num_classes=classes,
     )

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from qat_harness.data.base import Data, Sampling, digest, hold_out
-from qat_harness.data.image_folder import SPLIT_NAMES, visible
 from qat_harness.data.in_memory import Batches
+from qat_harness.data.layout import SPLIT_NAMES, visible
 from qat_harness.errors import DataError
 
 LARGEST_TEXT = 2**28  # bytes in all; it is tokenized in memory

@@ -45,7 +45,7 @@ def build(recipe: Recipe, pretrained: bool) -> nn.Module:
         if recipe.source == "builtin":
             model = _build_small(recipe)
         elif recipe.source == "torchvision":
-            model = zoo.torchvision_model(name, classes, pretrained, options)
+            model = zoo.torchvision_model(name, classes, recipe.shape, pretrained, options)
         elif recipe.source == "timm":
             model = zoo.timm_model(name, classes, recipe.shape, pretrained, options)
         else:

@@ -57,6 +57,8 @@ class Assignment:
             options |= config.qat.model_dump(include={"amax_lr", "distill", "temperature"})
         if self.teacher is not None:
             options["teacher"] = bench.model(self.teacher)
+        elif not bench.data.labelled:  # the starting model is the float model, and all that there is to learn from
+            options = {"distill": 1.0} | options | {"teacher": bench.model()}
         return fit(
             QATModule(model, bench.task, prefix=f"{self.stage}/", compile=config.trainer.compile, **options),
             (bench.data.train, bench.data.val),

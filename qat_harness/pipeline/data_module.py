@@ -48,7 +48,7 @@ def from_data_module(module: Any, task: Task, train_size: int | None, test_size:
     for stage in ("fit", "test") if hasattr(module, "setup") else ():
         seed_all(0)  # a `random_split` must come out the same in every run, and for both stages
         module.setup(stage)
-    loaders = {split: _loader(module, split) for split in ("train", "val", "test")}
+    loaders: dict[str, Any] = {split: _loader(module, split) for split in ("train", "val", "test")}
     example = tensors_in(task.split(next(iter(loaders["train"])))[0])[0]
     for split, cap in (("train", train_size), ("test", test_size)):
         if cap is not None:

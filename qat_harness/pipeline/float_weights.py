@@ -8,7 +8,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from qat_harness.checkpoint import FORMAT, read_tensors
+from qat_harness.checkpoint import FORMAT, read_tensors, versioned
 from qat_harness.errors import CheckpointError
 from qat_harness.sparsity.masks import MaskKeeper, expect_masks
 
@@ -45,6 +45,16 @@ def _without_prefix(state: dict[str, Any], own: dict[str, Any], path: Path) -> d
     return {key.removeprefix(best[0]): value for key, value in state.items() if key.startswith(best[0])}
 
 
+def stored_classes(model: nn.Module, num_classes: int, path: Path) -> int:
+    """How many outputs the file's head has, given a `model` like its own but built for `num_classes`."""
+    own = model.state_dict()
+    for key, stored in _without_prefix(_read(path), own, path).items():
+        is_head = isinstance(own.get(key), Tensor) and own[key].shape[:1] == (num_classes,)
+        if is_head and stored.ndim == own[key].ndim and len(stored) != num_classes:
+            return len(stored)
+    return num_classes
+
+
 def load_float_weights(model: nn.Module, path: Path) -> None:
     """Strictly, except that a tied weight may be stored under just one of its names."""
     state = _without_prefix(_read(path), model.state_dict(), path)
@@ -63,5 +73,5 @@ def load_float_weights(model: nn.Module, path: Path) -> None:
     if problems:
         more = f", and {len(problems) - 3} more differences" if len(problems) > 3 else ""
         raise CheckpointError(f"{path} does not fit the model: {'; '.join(problems[:3])}{more}.")
-    model.load_state_dict(state, strict=False)
+    model.load_state_dict(versioned(state, model), strict=False)
     MaskKeeper(model).mask_weights()

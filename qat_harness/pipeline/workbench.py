@@ -1,7 +1,8 @@
 """What the stages of one run work with: its data, task, device and starting model."""
 
 import copy
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 
 from qat_harness.checkpoint import Snapshot, restore
 from qat_harness.data.base import Data
-from qat_harness.errors import ConfigError
+from qat_harness.errors import ConfigError, HarnessWarning
 from qat_harness.nn.calling import call, evaluating
 from qat_harness.pipeline.components import build_data, build_model, build_task, locate
 from qat_harness.pipeline.config import RunConfig, TrainerConfig
@@ -19,7 +20,8 @@ from qat_harness.sparsity.masks import mask_plans, masked_weights
 from qat_harness.sparsity.prune import prune
 from qat_harness.training.epochs import seed_all
 from qat_harness.training.evaluation import first_output
-from qat_harness.training.tasks import Classification, Task
+from qat_harness.training.pseudo_labels import PseudoLabelled
+from qat_harness.training.tasks import Agreement, Classification, Task
 from qat_harness.transform.apply import quantize
 
 
@@ -49,10 +51,32 @@ def _check_fit(model: nn.Module, data: Data, task: Task, inputs: Any) -> None:
         raise ConfigError(
             f"The model fails on inputs of shape {data.shape}: {type(error).__name__}: {error}"
         ) from error
+    if not data.labelled and (output.ndim < 2 or output.shape[1] < 2):
+        raise ConfigError(f"Agreement needs a score for each class, but the model's output is {tuple(output.shape)}.")
     if isinstance(task, Classification) and data.num_classes and output.shape[1:2] != (data.num_classes,):
         raise ConfigError(
             f"The data set has {data.num_classes} classes, but the model's output is {tuple(output.shape)}."
         )
+
+
+def _without_float_training(config: RunConfig) -> RunConfig:
+    """For images with no labels."""
+    if config.task.target is not None or config.task.name == "causal_lm":
+        raise ConfigError(f"{config.dataset.root} has no class folders, so its images have no labels for your task.")
+    if config.train.epochs:
+        warnings.warn(
+            f"The images have no labels, so train.epochs={config.train.epochs} has nothing to train on. "
+            "The float model and the control stay the starting model.",
+            HarnessWarning,
+            stacklevel=2,
+        )
+    return config.model_copy(update={"train": config.train.changed(epochs=0)})
+
+
+def _labelled_by(model: nn.Module, data: Data, device: torch.device) -> Data:
+    """Training batches differ each time, so a teacher labels those as they come."""
+    judge = copy.deepcopy(model)
+    return replace(data, val=PseudoLabelled(data.val, judge, device), test=PseudoLabelled(data.test, judge, device))
 
 
 def _channels_last(model: nn.Module, inputs: Any) -> nn.Module:
@@ -87,12 +111,17 @@ class Workbench:
         device, task = _device(config.trainer), build_task(config)
         seed_all(0)
         data = build_data(config, task)
+        if not data.labelled:
+            config, task = _without_float_training(config), Agreement()
+        if config.qat.distill is None:
+            config = config.model_copy(update={"qat": config.qat.changed(distill=0.0 if data.labelled else 1.0)})
         seed_all(0)
         example = task.split(next(iter(data.calibration)))[0]
         seed_all(config.seed)
-        model = build_model(config.model, data)
+        model = build_model(config, data, task)
         _check_fit(model, data, task, example)
         model = _channels_last(model, example) if config.trainer.channels_last else model
+        data = data if data.labelled else _labelled_by(model, data, device)
         trial, sparsity = copy.deepcopy(model), config.sparsity
         if sparsity.pattern is not None:
             prune(trial, **sparsity.changed(permute=False).pruning())

@@ -13,7 +13,7 @@ from torch.utils.data import DistributedSampler
 from qat_harness.nn.calling import call, split_inputs
 from qat_harness.nn.slots import quantizers
 from qat_harness.training.evaluation import first_output, mean_metric
-from qat_harness.training.tasks import Classification, Task
+from qat_harness.training.tasks import Agreement, Classification, Task
 
 _DECAYS = {
     "constant": lambda done: 1.0,
@@ -92,6 +92,8 @@ class QATModule(pl.LightningModule):
         inputs, targets = self.task.split(batch)
         with torch.no_grad():
             taught = [first_output(call(teacher, inputs)) for teacher in self._teachers]
+        if isinstance(self.task, Agreement):
+            targets = taught[0].argmax(1)
         output = self._output(inputs)
         with torch.autocast(self.device.type, enabled=False):
             loss = self.task.loss(output, targets)

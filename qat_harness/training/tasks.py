@@ -72,6 +72,12 @@ class Classification(Task):
         return output.argmax(1) == other.argmax(1)
 
 
+class Agreement(Classification):
+    """For images with no labels: the targets are the float model's own predictions, so it scores 1."""
+
+    metric = "agreement"
+
+
 class CausalLM(Task):
     """Logits `(batch, length, vocabulary)` against each position's next token. Targets of -100 are left out."""
 

@@ -7,7 +7,8 @@ from torch.utils.data import DataLoader
 from qat_harness.data.base import ImageFormat, Sampling
 from qat_harness.data.image_folder import image_folder
 from qat_harness.data.sharing import share
-from qat_harness.errors import DataError
+from qat_harness.errors import DataError, HarnessWarning
+from tests.pictures import write_pictures
 
 UNIT = ImageFormat(8, (0.0,) * 3, (1.0,) * 3)
 KINDS = [("L", "png"), ("RGBA", "PNG"), ("P", "gif"), ("RGB", "JPG"), ("CMYK", "tiff")] * 2
@@ -68,3 +69,28 @@ def test_a_corrupt_image_is_named(kept, tmp_path):
         data = image_folder(tmp_path, Sampling(1, num_workers=1), UNIT)
         for loader in (data.train, data.val, data.test):
             list(loader)
+
+
+@pytest.mark.parametrize(
+    ("folders", "counts"), [([""], [16, 2, 2]), (["train", "val"], [18, 2, 20]), (["Train", "val", "test"], [20] * 3)]
+)
+def test_images_with_no_class_folders_have_no_labels(folders, counts, tmp_path):
+    for folder in folders:
+        write_pictures(tmp_path / folder, 20)
+        (tmp_path / folder / ".thumbnails").mkdir()
+        (tmp_path / folder / "notes.txt").touch()
+    data = image_folder(tmp_path, Sampling(batch_size=2), UNIT)
+    assert not data.labelled and data.num_classes is None
+    assert [len(everything(each)[0]) for each in (data.train, data.val, data.test)] == counts
+
+
+def test_a_class_may_be_called_train_and_loose_images_beside_classes_are_named(tmp_path):
+    for folder in ("", "bus", "train"):
+        write_pictures(tmp_path / folder, 3)
+    with pytest.warns(HarnessWarning, match=r"3 image\(s\) lie beside the class folders.*000\.jpg"):
+        assert image_folder(tmp_path, Sampling(), UNIT).num_classes == 2
+
+
+def test_a_folder_with_no_images_is_named(tmp_path):
+    with pytest.raises(DataError, match=f"{tmp_path.name} has no images"):
+        image_folder(tmp_path, Sampling(), UNIT)
