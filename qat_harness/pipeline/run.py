@@ -62,7 +62,7 @@ def run(stages: Stages, folder: Path) -> Result:
         log_amax([logger], model, 0)
         if config.qat.epochs:
             done["qat"], repeated["qat"] = (last := stages.qat(last, done["float"])), config.qat
-    done["control"] = stages.control(done["float"], repeated)
+    done["control"] = stages.control(done["float"], repeated if bench.data.labelled else {})
 
     model = bench.model(last["model"]).eval()
     save(model, folder / "model.pt")
