@@ -7,6 +7,6 @@ hydra:
       quant.num_bits: 8,6,4
       quant.activation.calibrator: max,percentile,mse,entropy
 
-export: []
+export: []  # so the scores are simulated; export=[onnx] scores the files
 qat:
   epochs: 0

@@ -7,7 +7,7 @@ hydra:
     params:
       seed: 0,1,2
       quant: int8_per_channel,int4_per_channel,int2_per_channel
-export: []
+export: []  # so the scores are simulated; export=[onnx] scores the files
 train:
   epochs: 6
 quant:

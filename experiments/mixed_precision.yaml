@@ -7,7 +7,7 @@ hydra:
     params:
       seed: 0,1,2
       sensitivity.average_bits: null,3
-export: []
+export: []  # so the scores are simulated; export=[onnx] scores the files
 train:
   epochs: 6
 qat:

@@ -11,6 +11,6 @@ hydra:
       qat.schedule: choice(cosine, constant)
       quant.activation.calibrator: choice(max, percentile, mse)
 
-export: []
+export: []  # so the scores are simulated; export=[onnx] scores the files
 quant:
   num_bits: 4

@@ -7,7 +7,7 @@ hydra:
   sweeper:
     params:
       seed: 0,1,2
-export: []
+export: []  # so the scores are simulated; export=[onnx] scores the files
 train:
   epochs: 6
 sparsity:
