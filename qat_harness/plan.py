@@ -37,11 +37,15 @@ class QuantizerPlan(Settings):
     layout: Layout | None = None  # weights only
     channel_axis: int = -1  # activations only: the dimension that blocks run along
     chosen: tuple[str, ...] = ()  # the keys of `spec` that the config left unset
-    users: tuple[str, ...] = ()  # the layers and operations that it is there for
+    needed_by: tuple[str, ...] = ()  # for each slot, the layer or operation that it is there for
     flat_below: float | None = None  # what reads the tensor gives the same result for any value below this
     flat_above: float | None = None
     equalizer: Equalizer | None = None
     paired: bool = False  # weights only: neighbouring codes obey the bound of `numerics/pairs.py`
+
+    @property
+    def users(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.needed_by))
 
 
 class LayerPlan(Settings):

@@ -6,18 +6,20 @@ from typing import Any
 import pandas as pd
 from torch import nn
 
+from qat_harness.analysis.choices import chosen_keys
 from qat_harness.integer.convert import kernels
 from qat_harness.nn.quantizer import UNNAMED
 from qat_harness.nn.slots import slots
 from qat_harness.plan import display_name, join
 from qat_harness.sparsity.masks import MASK, mask_plans
-from qat_harness.transform.apply import plan_of
+from qat_harness.transform.apply import plan_of, planned_quantizers
 
 _COLUMNS = """name kind status op format num_bits axis unsigned calibrator amax shared_with
-    pattern sparsity kernel reason"""
+    pattern sparsity kernel reason symmetric equalized paired chosen"""
 
 
 def _quantizer_rows(model: nn.Module) -> Iterator[dict[str, Any]]:
+    plans = planned_quantizers(model)
     for slot, quantizer in slots(model).items():
         is_weight = quantizer.layout is not None or "weight_quantizer" in slot
         name, spec, amax = display_name(slot), quantizer.spec, quantizer.amax
@@ -26,6 +28,7 @@ def _quantizer_rows(model: nn.Module) -> Iterator[dict[str, Any]]:
             yield row | {"status": "float", "reason": "this quantizer is disabled"}
             continue
         missing = quantizer.static and amax is None
+        chosen = chosen_keys(quantizer, plans[quantizer]) if quantizer in plans else {}
         yield row | {
             "status": "uncalibrated" if missing else "quantized",
             "format": spec.format,
@@ -36,6 +39,10 @@ def _quantizer_rows(model: nn.Module) -> Iterator[dict[str, Any]]:
             "amax": None if amax is None else float(amax.max()),
             "shared_with": None if quantizer.name in (name, UNNAMED) else quantizer.name,
             "reason": "calibration has not run it" if missing else "",
+            "symmetric": spec.symmetric,
+            "equalized": quantizer.equalizes,
+            "paired": quantizer.paired if is_weight else None,
+            "chosen": ", ".join(f"{key}={str(value).lower()}" for key, value in chosen.items()),
         }
 
 
@@ -65,7 +72,8 @@ def describe(model: nn.Module) -> pd.DataFrame:
     """One row for each use of a quantizer, each mask, each operation, and each layer left float or dense.
 
     `amax` is the largest over a quantizer's channels. `reason` says why something is float, fused or skipped.
-    For a converted model, `kernel` names what each weight runs on.
+    `chosen` lists what was chosen for the keys that the config left unset, and `paired` marks the weights whose codes
+    are bounded for CPUs without VNNI. For a converted model, `kernel` names what each weight runs on.
     """
     plan = plan_of(model)
     notes = [
@@ -75,4 +83,5 @@ def describe(model: nn.Module) -> pd.DataFrame:
     table = pd.DataFrame(
         [*_kernel_rows(model), *_quantizer_rows(model), *_mask_rows(model), *notes], columns=_COLUMNS.split()
     )
-    return table.astype({"num_bits": "Int64", "axis": "Int64", "unsigned": "boolean", "amax": float, "sparsity": float})
+    flags = dict.fromkeys(("unsigned", "symmetric", "equalized", "paired"), "boolean")
+    return table.astype({"num_bits": "Int64", "axis": "Int64", "amax": float, "sparsity": float} | flags)

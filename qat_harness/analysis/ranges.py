@@ -1,6 +1,6 @@
 """A calibrated model's ranges and activation histograms, as plain data for plots, loggers and reports."""
 
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 from torch import nn
@@ -8,7 +8,6 @@ from torch import nn
 from qat_harness.nn.quantizer import TensorQuantizer
 from qat_harness.numerics.calibrators import range_from_statistics
 from qat_harness.numerics.statistics import BINS, Statistics
-from qat_harness.spec import Calibrator
 from qat_harness.training.histograms import Histogram, rebinned
 from qat_harness.transform.apply import in_forward_order
 from qat_harness.transform.calibrate import statistics_by_quantizer
@@ -59,8 +58,8 @@ class ActivationHistograms:
         for at in np.unique(np.linspace(0, len(found) - 1, _STORED_HISTOGRAMS).round().astype(int)) if found else ():
             quantizer, stats = found[at]
             counts, edges = rebinned(*_magnitudes(stats), most=_STORED_BINS)
-            names = get_args(Calibrator) if quantizer.spec.integer else ("max", "percentile")
-            specs = {name: quantizer.spec.changed(calibrator=name) for name in names}
+            names = ("max", "percentile", "mse", "entropy") if quantizer.spec.integer else ("max", "percentile")
+            specs = {name: quantizer.spec.changed(calibrator=name, symmetric=True) for name in names}
             rows.append(
                 {
                     "name": quantizer.name,

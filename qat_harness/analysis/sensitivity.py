@@ -1,7 +1,8 @@
-"""Which layer hurts: each layer's weights, and its inputs, quantized alone in the float model."""
+"""Which layer hurts: each layer's weights, its inputs, and each other edge, quantized alone in the float model."""
 
 import copy
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -15,11 +16,14 @@ from qat_harness.nn.frames import in_frame
 from qat_harness.nn.quantizer import TensorQuantizer
 from qat_harness.nn.simulation import Simulation, runners
 from qat_harness.nn.slots import Bypass, bypassed, swapped
-from qat_harness.plan import join
+from qat_harness.plan import QuantizerPlan, join
+from qat_harness.transform import defaults
+from qat_harness.transform.apply import plan_of, planned_quantizers
 from qat_harness.transform.calibrate import weight_range
 
 _INPUT_SLOTS = ("input_quantizer", "key_quantizer", "value_quantizer")
 _COLUMNS = ("layer", "kind", "num_bits", "elements", "tied_to", "sqnr_db", "output_change")
+_Trial = tuple[dict[str, Any], dict[str, TensorQuantizer]]  # a row's description, and the slots that are filled for it
 
 
 class _Energy:
@@ -41,15 +45,25 @@ class _Energy:
 def _stand_in(filled: dict[str, TensorQuantizer], energy: _Energy, slot: str, own: TensorQuantizer) -> nn.Module:
     if slot not in filled:
         return Bypass(own)
+
+    def measure(_: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Any], y: Tensor) -> None:
+        in_frame({}, lambda: energy.add(Bypass(own)(*args, **kwargs), y))
+
     measured = copy.deepcopy(filled[slot]).eval()  # a shared quantizer must be active in this slot only
-    measured.register_forward_hook(lambda _, args, y: in_frame({}, lambda: energy.add(own.prepared(args[0]), y)))
+    measured.register_forward_hook(measure, with_kwargs=True)
     return measured
 
 
-def _with_bits(runner: Simulation, name: str, num_bits: int) -> TensorQuantizer:
-    """A calibrated twin of a weight's quantizer."""
+def _with_bits(runner: Simulation, name: str, num_bits: int, planned: QuantizerPlan | None) -> TensorQuantizer:
+    """A calibrated twin of a weight's quantizer, with the calibrator that it would get at that width."""
     own = runner.quantizer(name)
-    twin = TensorQuantizer(own.spec.changed(format="int", num_bits=num_bits), name=own.name, layout=own.layout)
+    unset = dict.fromkeys(planned.chosen if planned else ())
+    spec = defaults.for_weight(own.spec.changed(format="int", num_bits=num_bits, **unset))
+    factors = own._equalizer if own.equalizes else None
+    shape = None if factors is None else tuple(factors.shape)
+    twin = TensorQuantizer(spec, name=own.name, layout=own.layout, equalizer_shape=shape)
+    if factors is not None:
+        twin.set_equalizer(factors)
     weight = getattr(runner.layer, name).detach()
     if own.pre_quant_scale is not None:
         twin.pre_quant_scale = own.pre_quant_scale
@@ -58,9 +72,19 @@ def _with_bits(runner: Simulation, name: str, num_bits: int) -> TensorQuantizer:
     return twin
 
 
-def _trials(model: nn.Module, num_bits: Sequence[int]) -> list[tuple[dict[str, Any], dict[str, TensorQuantizer]]]:
-    """Each row's description, and the slots that are filled for it."""
-    trials = []
+def _edge_trials(model: nn.Module) -> list[_Trial]:
+    """For the quantizers that a target adds: on a convolution's output, and around an operation."""
+    filled: dict[str, dict[str, TensorQuantizer]] = defaultdict(dict)
+    for quantizer, planned in planned_quantizers(model).items() if plan_of(model) else ():
+        for slot, user in zip(planned.slots, planned.needed_by, strict=False):  # version 1 did not store the users
+            if planned.layout is None and slot.rpartition(".")[2] not in _INPUT_SLOTS:
+                filled[user][slot] = quantizer
+    layers = runners(model)
+    return [({"layer": user, "kind": "output" if user in layers else "operation"}, filled[user]) for user in filled]
+
+
+def _layer_trials(model: nn.Module, num_bits: Sequence[int]) -> list[_Trial]:
+    trials, plans = [], planned_quantizers(model)
     first_user: dict[int, str] = {}
     widths: Sequence[int | None] = num_bits or [None]
     for layer, runner in runners(model).items():
@@ -70,7 +94,7 @@ def _trials(model: nn.Module, num_bits: Sequence[int]) -> list[tuple[dict[str, A
             filled = {
                 join(layer, runner.slots[name]): runner.quantizer(name)
                 if bits is None
-                else _with_bits(runner, name, bits)
+                else _with_bits(runner, name, bits, plans.get(runner.quantizer(name)))
                 for name in names
             }
             tied = first_user.setdefault(id(runner.layer._parameters.get(names[0], runner)), layer)
@@ -91,6 +115,9 @@ def sensitivity(
 ) -> pd.DataFrame:
     """Two rows for each layer of a calibrated model: only its `weight` quantized, and only its `activation`.
 
+    Where the target quantizes more, a convolution has a third row for its `output`, and each quantized `operation` has
+    one under the name that a rule can match.
+
     `sqnr_db` is the signal-to-noise ratio of the quantized tensor. `output_change` is the error in the model's first
     output, as a share of its norm. With `num_bits`, each weight gets a row for each of those widths, as `choose_bits`
     needs. It runs the batches once for each row.
@@ -103,7 +130,7 @@ def sensitivity(
     def outputs() -> Iterable[Tensor]:
         return (tensors_in((forward or call)(model, batch))[0] for batch in batches)
 
-    trials, rows = _trials(model, num_bits), []
+    trials, rows = _layer_trials(model, num_bits) + _edge_trials(model), []
     with evaluating(model):
         with bypassed(model):
             exact = list(outputs())

@@ -178,7 +178,7 @@ class _Expansion:
 
     @staticmethod
     def _fusable(spec: QuantSpec, x: ir.Value | None) -> bool:
-        kernel = spec.integer and (spec.axis is None or (spec.axis == 0 and spec.symmetric))
+        kernel = spec.integer and (spec.axis is None or (spec.axis == 0 and bool(spec.symmetric)))
         return kernel and spec.block_size is None and spec.num_bits <= 8 and _dequantized(x)
 
     def weight(self, index: int, _float: ir.Value) -> ir.Value:

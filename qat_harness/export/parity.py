@@ -11,9 +11,11 @@ from qat_harness.export.onnx_qdq import QUANTIZER_KEY
 from qat_harness.export.runtime import Session
 from qat_harness.nn.quantizer import TensorQuantizer
 from qat_harness.nn.slots import quantizers
+from qat_harness.transform.apply import is_portable
 
 # A value on a rounding tie may take either code, and later layers spread that: exact equality cannot be asked for.
 _TOLERANCE = 0.05
+_NUDGE = 1 + 1e-5  # on every range, which changes little but how the values near a tie round
 
 
 def relative_error(found: Tensor, expected: Tensor) -> float:
@@ -23,6 +25,28 @@ def relative_error(found: Tensor, expected: Tensor) -> float:
     kept = expected.isfinite()
     error = (found[kept] - expected[kept]).norm() / expected[kept].norm().clamp_min(1e-30)
     return float(error.nan_to_num(torch.inf))
+
+
+def _worst_error(found: list[Tensor], expected: list[Tensor]) -> float:
+    return max(map(relative_error, found, expected), default=0.0)
+
+
+def _tie_noise(model: nn.Module, simulate: Callable[[], list[Tensor]], expected: list[Tensor]) -> float:
+    """How far the simulation moves when some ties round the other way. In a deep model that can be a tenth."""
+    ranges = [each._amax for each in quantizers(model) if each.layout is None and "_amax" in each._buffers]
+    saved = [amax.clone() for amax in ranges]
+    try:
+        for amax in ranges:
+            amax.mul_(_NUDGE)
+        return _worst_error(simulate(), expected)
+    finally:
+        for amax, before in zip(ranges, saved, strict=True):
+            amax.copy_(before)
+
+
+def _unpadded(found: Tensor, expected: Tensor) -> Tensor:
+    """Without the channel of zeros that the file may give an image."""
+    return found[:, : expected.shape[1]] if found.ndim == expected.ndim > 2 else found
 
 
 def first_divergence(graph: bytes, model: nn.Module, simulate: Callable[[], object], feeds: dict[str, Tensor]) -> str:
@@ -45,7 +69,7 @@ def first_divergence(graph: bytes, model: nn.Module, simulate: Callable[[], obje
     probed.graph.output.extend(helper.make_empty_tensor_value_info(name) for name in outputs.values())
     deployed = dict(zip(outputs, Session(probed.SerializeToString())(feeds), strict=True)) if outputs else {}
     for name, expected in simulated.items():
-        if name not in deployed or relative_error(deployed[name], expected) > _TOLERANCE / 2:
+        if name not in deployed or relative_error(_unpadded(deployed[name], expected), expected) > _TOLERANCE / 2:
             return name
     return "the layers after the last activation quantizer"
 
@@ -54,8 +78,15 @@ def disagreement(
     graph: bytes, model: nn.Module, simulate: Callable[[], list[Tensor]], feeds: dict[str, Tensor], always: bool
 ) -> str | None:
     """A sentence if the outputs differ by more than rounding ties explain, or `always`."""
-    error = max(map(relative_error, Session(graph)(feeds), simulate()), default=0.0)
+    expected = simulate()
+    error = _worst_error(Session(graph, portable=is_portable(model))(feeds), expected)
     if error <= _TOLERANCE and not always:
         return None
+    if error <= 2 * (noise := _tie_noise(model, simulate, expected)):
+        explained = (
+            f"Rounding ties explain that: the outputs differ by {error:.1%} of their norm, "
+            f"and the simulation's move by {noise:.1%} when its ties round otherwise."
+        )
+        return explained if always else None
     where = first_divergence(graph, model, simulate, feeds)
     return f"The export differs from the simulation by {error:.1%} of the output's norm, beginning at {where}."

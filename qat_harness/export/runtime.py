@@ -36,14 +36,16 @@ def int8_kernels_saturate() -> bool:
 
 
 class Session:
-    """A file, or a serialized model, loaded on the CPU."""
+    """A file, or a serialized model, loaded on the CPU. Unless it is `portable`, kernels that saturate are avoided."""
 
-    def __init__(self, model: Path | bytes, threads: int | None = None, optimized_to: Path | None = None) -> None:
+    def __init__(
+        self, model: Path | bytes, threads: int | None = None, optimized_to: Path | None = None, portable: bool = False
+    ) -> None:
         options = ort.SessionOptions()
         options.log_severity_level = 3
         options.intra_op_num_threads = threads or torch.get_num_threads()
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # torch needs the cores in between
-        if int8_kernels_saturate():
+        if not portable and int8_kernels_saturate():
             options.add_session_config_entry("session.x64quantprecision", "1")
         if optimized_to is not None:
             options.optimized_model_filepath = str(optimized_to)

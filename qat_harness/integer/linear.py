@@ -75,7 +75,7 @@ class IntLinear(nn.Module):
 
     def _dequantized(self) -> Tensor:
         weight = self.packed.dequantized()
-        return weight if self.equalizer is None else weight * self.equalizer
+        return weight if self.equalizer is None else weight * self.get_buffer("equalizer")
 
     @property
     def kernel(self) -> str:
@@ -120,7 +120,7 @@ class IntLinear(nn.Module):
         rows = input.detach().reshape(-1, self.in_features).float()
         equalizer = self.equalizer
         if equalizer is not None:
-            rows = rows * equalizer
+            rows = rows * equalizer  # type: ignore[operator]
         grid = self._grid(rows)
         x = codes(rows, grid).sub_(self.shift).to(torch.int8)
         y, finished = (int_mm(x, self.packed.codes), False) if torch.jit.is_scripting() else self._eager(x)

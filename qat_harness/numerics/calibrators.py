@@ -62,14 +62,16 @@ def _percentile(stats: Statistics, spec: QuantSpec) -> Tensor:
 
 
 def _without_spikes(counts: Tensor) -> Tensor:
-    """Levels a bin that towers over its neighbours, such as an image's background.
+    """Levels each bin that stands far above the median of the occupied bins around it.
 
-    One value costs nothing to quantize, but spreading it over a code's bins would swamp the divergence.
+    An image's background gives every channel one value, so a tensor has a comb of such spikes. One value costs nothing
+    to quantize, but spreading it over a code's bins would swamp the divergence, and favour a range so narrow that each
+    spike has a code to itself.
     """
     reach = 16
-    nearby = torch.nn.functional.max_pool1d(torch.nn.functional.pad(counts, (reach, reach)), reach, stride=1)
-    neighbours = torch.maximum(nearby[:, :BINS], nearby[:, reach + 1 :])
-    return torch.where((neighbours > 0) & (counts > 8 * neighbours), neighbours, counts)
+    occupied = torch.nn.functional.pad(counts.where(counts > 0, torch.nan), (reach, reach), value=torch.nan)
+    usual = occupied.unfold(1, 2 * reach + 1, 1).nanmedian(2).values
+    return torch.where(counts > 1.5 * usual + 6 * usual.sqrt(), usual, counts)
 
 
 def _entropy(stats: Statistics, spec: QuantSpec) -> Tensor:

@@ -12,7 +12,7 @@ _ELEMENTS_AT_ONCE = 2**22
 
 
 def _two_largest(candidates: Tensor) -> Tensor:
-    """From `(..., N, channels)` to `(..., 2, channels)`. Repeats count once, so seeing a sample twice changes nothing."""
+    """From `(..., N, channels)` to `(..., 2, channels)`. Repeats count once: a sample may come twice."""
     first = candidates.amax(-2, keepdim=True)
     second = candidates.where(candidates < first, 0).amax(-2, keepdim=True)
     return torch.cat([first, second], -2)

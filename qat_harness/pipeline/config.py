@@ -126,6 +126,7 @@ class CalibrationConfig(Settings):
     batches: Positive = 8
     adaround: int = Field(0, ge=0)  # steps for each layer
     bias_correction: bool = False
+    max_drop: Annotated[float, Field(ge=0)] | None = None  # on the validation split, in the metric's unit
 
 
 class SensitivityConfig(Settings):
@@ -194,6 +195,12 @@ class RunConfig(Settings):
     def _one_format(cls, value: Any) -> Any:
         listed = [value] if isinstance(value, str) else value
         return [str(each).lower() for each in listed] if isinstance(listed, list | tuple) else listed
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.calibration.max_drop is not None and not self.quant.quantizes:
+            raise ValueError("calibration.max_drop bounds what quantizing loses, but quant.enabled is false")
+        return self
 
     @field_validator("qat")
     @classmethod

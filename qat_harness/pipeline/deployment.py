@@ -4,7 +4,7 @@ import io
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,8 @@ from qat_harness.nn.slots import quantizers
 from qat_harness.pipeline.stages import Stage, Stages
 from qat_harness.pipeline.workbench import Workbench
 from qat_harness.training.evaluation import first_output, mean_metric, scores
-from qat_harness.transform.apply import plan_of
+from qat_harness.training.tasks import Task
+from qat_harness.transform.apply import is_portable, plan_of
 
 _TIMING_SECONDS = 1.0
 _LEAST_AGREEMENT = 0.99
@@ -44,19 +45,35 @@ def latencies(*runs: Callable[[], object]) -> list[float]:
     return [1000 * statistics.median(taken[1:]) for taken in times]
 
 
+class OnnxFile:
+    """An exported graph, to be called as the model is."""
+
+    def __init__(self, graph: Path | bytes, model: nn.Module, example: Any) -> None:
+        self.graph, self.signature, self.portable = graph, Signature(model, example), is_portable(model)
+
+    def opened(self, threads: int | None = None) -> Callable[[Any], Tensor]:
+        """From a batch's inputs to the first output."""
+        session, signature = Session(self.graph, threads, portable=self.portable), self.signature
+        return lambda inputs: session(dict(zip(signature.names, signature.tensors(inputs), strict=True)))[0]
+
+
+def score_file(task: Task, deployed: Callable[[Any], Tensor], batches: Iterable[Any]) -> float:
+    mean = mean_metric()
+    for inputs, targets in map(task.split, batches):
+        mean.update(scores(task, deployed(inputs).float(), targets))
+    return task.summarize(float(mean.compute()))
+
+
 def _scored(bench: Workbench, model: nn.Module, deployed: Callable[[Any], Tensor]) -> dict[str, Any]:
     """The file's scores, and its agreement with `model` on the test split."""
-    task = bench.task
-    val, test, agreement = mean_metric(), mean_metric(), mean_metric()
-    for inputs, targets in map(task.split, bench.data.val):
-        val.update(scores(task, deployed(inputs).float(), targets))
+    task, test, agreement = bench.task, mean_metric(), mean_metric()
     with evaluating(model), reusing_weights(model):
         for inputs, targets in map(task.split, bench.data.test):
             output = deployed(inputs).float()
             test.update(scores(task, output, targets))
             agreement.update(task.agrees(output, first_output(call(model, inputs)).cpu()))
     return {
-        "val": task.summarize(float(val.compute())),
+        "val": score_file(task, deployed, bench.data.val),
         "test": task.summarize(float(test.compute())),
         "agreement": float(agreement.compute()),
     }
@@ -78,10 +95,6 @@ def _speed(
 
 def deploy_onnx(stages: Stages, model: nn.Module, dense: Stage, folder: Path) -> dict[str, Any]:
     bench, path = stages.bench, folder / "model.onnx"
-    signature = Signature(model, bench.example)
-
-    def feeds(inputs: Any) -> dict[str, Tensor]:
-        return dict(zip(signature.names, signature.tensors(inputs), strict=True))
 
     def export_float(*_: Any) -> dict[str, Any]:
         graph = serialize(bench.model(dense["model"]), bench.example)
@@ -93,18 +106,19 @@ def deploy_onnx(stages: Stages, model: nn.Module, dense: Stage, folder: Path) ->
             scratch.write_bytes(graph)
     float_graph = stages.run("float_export", {"parent": dense["id"]}, export_float)["onnx"].numpy().tobytes()
     with stages.bars.stage("deployed"):
-        session = Session(path)
-        found = _scored(bench, model, lambda inputs: session(feeds(inputs))[0])
+        file, float_file = (OnnxFile(each, model, bench.example) for each in (path, float_graph))
+        found = _scored(bench, model, file.opened())
         if found["agreement"] < _LEAST_AGREEMENT:
             where = check(graph, model, bench.example, always=True)
             found["warning"] = f"Only {found['agreement']:.2%} of the predictions agree with the simulation. {where}"
         elif problem := check(graph, model, bench.example):
             found["warning"] = problem
-        timed, session, float_session = feeds(bench.example), Session(path, threads=1), Session(float_graph, threads=1)
-        latency, float_latency = latencies(lambda: session(timed), lambda: float_session(timed))
-    exact = int8_kernels_saturate() and any(q.num_bits == 8 for q in quantizers(model) if q.layout)
+        runs = [partial(each.opened(threads=1), bench.example) for each in (file, float_file)]
+        latency, float_latency = latencies(*runs)
+    portable = file.portable or not any(each.num_bits == 8 for each in quantizers(model) if each.layout)
+    kernel_path = {"portable": portable, "exact_path": not portable and int8_kernels_saturate()}
     sizes = {"bytes": len(graph), "float_bytes": len(float_graph)}
-    return found | sizes | _speed(bench, latency, float_latency, *kernels(path)) | {"exact_path": exact}
+    return found | sizes | _speed(bench, latency, float_latency, *kernels(path)) | kernel_path
 
 
 def deploy_torch(stages: Stages, model: nn.Module, dense: Stage, folder: Path) -> dict[str, Any]:

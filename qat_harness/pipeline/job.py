@@ -94,7 +94,7 @@ def _attempt(
     from qat_harness.pipeline.cache import Cache
     from qat_harness.pipeline.ranks import Team
     from qat_harness.pipeline.run import run
-    from qat_harness.pipeline.stages import Stages
+    from qat_harness.pipeline.stages import VERSIONS, Stages
     from qat_harness.pipeline.tracking import tracking
     from qat_harness.pipeline.workbench import Workbench
 
@@ -107,7 +107,7 @@ def _attempt(
                 raise
             with tracker:  # a sweep's invalid point still gets its tracker run
                 raise
-        fingerprint, made = digest(bench.context), folder / _UNFINISHED / "files"
+        fingerprint, made = digest(bench.context, VERSIONS), folder / _UNFINISHED / "files"
         current = earlier is not None and earlier.get("fingerprint") == fingerprint
         if sweep is not None and earlier and current and not (search and _lacks_file_val(earlier)):
             shutil.rmtree(made.parent, ignore_errors=True)

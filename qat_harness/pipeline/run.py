@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from omegaconf import OmegaConf
 
+from qat_harness.analysis.choices import chosen_rules
 from qat_harness.analysis.mixed_precision import choose_bits
 from qat_harness.analysis.ranges import ActivationHistograms, amax_table
 from qat_harness.analysis.size import theoretical_size
@@ -15,6 +16,7 @@ from qat_harness.checkpoint import save
 from qat_harness.files import write_text
 from qat_harness.pipeline.config import Training
 from qat_harness.pipeline.deployment import deploy
+from qat_harness.pipeline.max_drop import search
 from qat_harness.pipeline.stages import Stage, Stages
 from qat_harness.pipeline.tracking import log_summary
 from qat_harness.pipeline.workbench import Workbench
@@ -32,14 +34,27 @@ def _environment(bench: Workbench) -> dict[str, Any]:
     return {"python": platform.python_version(), **packages, **machine, "threads": torch.get_num_threads()}
 
 
-def _mixed(stages: Stages, source: Stage, folder: Path) -> QuantConfig:
-    """The run's `quant` with a rule for each layer's weight bits, which is also written as a preset."""
-    quant, wanted = stages.config.quant, stages.config.sensitivity
-    assert wanted.average_bits is not None
-    rules = choose_bits(stages.sensitivity(source, quant, wanted.choices), wanted.average_bits)
-    mixed = quant.plain() | {"rules": [*quant.plain()["rules"], *rules]}
-    write_text(folder / "quant" / "mixed_precision.yaml", OmegaConf.to_yaml(mixed))
-    return QuantConfig.parse(mixed)
+def _with_rules(quant: QuantConfig, rules: list[dict[str, Any]]) -> dict[str, Any]:
+    return quant.plain() | {"rules": [*quant.plain()["rules"], *rules]}
+
+
+def _write_preset(folder: Path, name: str, quant: dict[str, Any]) -> None:
+    """A later run takes it with `--config-dir FOLDER quant=NAME`."""
+    write_text(folder / "quant" / f"{name}.yaml", OmegaConf.to_yaml(quant))
+
+
+def _recipe(stages: Stages, source: Stage, folder: Path) -> tuple[QuantConfig, Result]:
+    """The run's `quant` with the rules that its searches add, and what `result.json` keeps of those."""
+    quant, wanted, details = stages.config.quant, stages.config.sensitivity, Result()
+    if wanted.average_bits is not None:
+        rules = choose_bits(stages.sensitivity(source, quant, wanted.choices), wanted.average_bits)
+        quant = QuantConfig.parse(_with_rules(quant, rules))
+        _write_preset(folder, "mixed_precision", quant.plain())
+    if stages.config.calibration.max_drop is not None:
+        details["max_drop"] = search(stages, source, quant)
+        quant = QuantConfig.parse(details["max_drop"].pop("quant"))
+        _write_preset(folder, "max_drop", quant.plain())
+    return quant, details
 
 
 def run(stages: Stages, folder: Path) -> Result:
@@ -50,12 +65,15 @@ def run(stages: Stages, folder: Path) -> Result:
     if config.sparsity.pattern is not None:
         done["sparse"], repeated["sparse"] = (last := stages.sparse(last)), config.sparsity
     if config.quant.quantizes:
-        quant = _mixed(stages, last, folder) if config.sensitivity.average_bits is not None else config.quant
+        quant, found = _recipe(stages, last, folder)
+        details |= found
         if config.sensitivity.enabled:
             details["sensitivity"] = stages.sensitivity(last, quant).to_dict("records")
         last, statistics = stages.ptq(last, quant)
         done["ptq"] = last
         model = bench.model(last["model"])
+        details["chosen"] = chosen_rules(model)
+        _write_preset(folder, "chosen", _with_rules(quant, details["chosen"]))
         activations = ActivationHistograms(model, statistics)
         details["histograms"] = activations.summary()
         log_histograms(logger, {f"activations/{name}": each for name, each in activations.whole().items()}, 0)

@@ -1,6 +1,7 @@
 """The stages. Each is a function of its own settings, its own seed and its input artifacts, and of nothing else."""
 
 import time
+import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from torch import nn
 from qat_harness.analysis.sensitivity import sensitivity
 from qat_harness.checkpoint import snapshot
 from qat_harness.data.base import digest
+from qat_harness.errors import HarnessWarning
 from qat_harness.numerics.statistics import Statistics
 from qat_harness.pipeline.assignment import TRAINER_KEYS, Assignment
 from qat_harness.pipeline.cache import Artifact, Cache
@@ -29,7 +31,8 @@ from qat_harness.training.evaluation import evaluate
 from qat_harness.training.fitting import log_history
 from qat_harness.training.resuming import read_state
 from qat_harness.transform.apply import quantize
-from qat_harness.transform.calibrate import collect, observed_axes, refine, set_ranges
+from qat_harness.transform.calibrate import check_fidelity, collect, observed_axes, refine, set_ranges
+from qat_harness.transform.sample import Sample
 from qat_harness.transform.smoothing import smooth, smoothed_layers
 
 # Raise a stage's version when a change to the code changes what it makes.
@@ -37,11 +40,12 @@ VERSIONS = {
     "float": 1,
     "sparse": 1,
     "control": 1,
-    "statistics": 1,
-    "ptq": 1,
-    "qat": 1,
+    "statistics": 2,
+    "max_drop": 1,
+    "ptq": 2,
+    "qat": 2,
     "float_export": 1,
-    "sensitivity": 1,
+    "sensitivity": 2,
 }
 
 
@@ -57,13 +61,15 @@ class Stage:
 
     def row(self) -> dict[str, Any]:
         """Its entry in `result.json`."""
-        return {key: self[key] for key in ("val", "test", "seconds", "best_epoch", "history")} | {"cached": self.cached}
+        keys = ("val", "test", "seconds", "best_epoch", "history", "warning")
+        return {key: self[key] for key in keys if key in self.artifact} | {"cached": self.cached}
 
 
 class Stages:
     def __init__(self, team: Team, cache: Cache, logger: Logger, bars: Bars) -> None:
         self.bench, self.config = team.bench, team.bench.config
         self.team, self.cache, self.logger, self.bars = team, cache, logger, bars
+        self._gathered: list[tuple[dict[str, Any], dict[str, Statistics]]] = []  # with the inputs of each
 
     def run(self, name: str, inputs: dict[str, Any], make: Callable[[Advance, Path], Artifact]) -> Stage:
         """`make` gets a way to show its progress, and a path for its unfinished work."""
@@ -170,8 +176,17 @@ class Stages:
             found = collect(model, self._inputs("statistics", count))
             return {"slots": {slot: statistics.tensors() for slot, statistics in found.items()}}
 
-        inputs = {"parent": source["id"], "batches": count, "axes": observed_axes(model), "smoothed": smoothed}
-        return {slot: Statistics(**tensors) for slot, tensors in self.run("statistics", inputs, make)["slots"].items()}
+        axes = observed_axes(model)
+        inputs = {"parent": source["id"], "batches": count, "axes": axes, "smoothed": smoothed}
+        for earlier, statistics in self._gathered:  # a recipe with fewer quantizers sees the same float tensors
+            if earlier | {"axes": axes} == inputs and axes.items() <= earlier["axes"].items():
+                return {slot: statistics[slot] for slot in statistics if slot in axes}
+        found = {slot: Statistics(**tensors) for slot, tensors in self.run("statistics", inputs, make)["slots"].items()}
+        self._gathered.append((inputs, found))
+        return found
+
+    def _sample(self, model: nn.Module) -> Sample:
+        return Sample.of(model, self._inputs("statistics", self.config.calibration.batches))
 
     def _quantized(self, source: Stage, quant: QuantConfig) -> tuple[nn.Module, dict[str, Statistics], dict[str, Any]]:
         """The model with no ranges yet, its statistics, and the key of the two."""
@@ -184,24 +199,38 @@ class Stages:
         (model, statistics, key), count = self._quantized(source, quant), self.config.sensitivity.batches
 
         def make(*_: Any) -> Artifact:
-            set_ranges(model, statistics)
+            set_ranges(model, statistics, self._sample(model))
             return {
                 "rows": sensitivity(model, self._inputs("sensitivity", count), num_bits=num_bits).to_dict("records")
             }
 
         return pd.DataFrame(self.run("sensitivity", key | {"batches": count, "num_bits": num_bits}, make)["rows"])
 
+    def _calibrate(self, model: nn.Module, statistics: dict[str, Statistics]) -> Sample:
+        settings, sample = self.config.calibration, self._sample(model)
+        set_ranges(model, statistics, sample)
+        if settings.adaround or settings.bias_correction:
+            batches = list(self._inputs("statistics", settings.batches))
+            refine(model, batches, None, settings.adaround, settings.bias_correction)
+        return sample
+
+    def calibrated(self, source: Stage, quant: QuantConfig) -> tuple[nn.Module, Sample]:
+        """The model that `ptq` would make, neither scored nor stored."""
+        model, statistics, _ = self._quantized(source, quant)
+        return model, self._calibrate(model, statistics)
+
     def ptq(self, source: Stage, quant: QuantConfig) -> tuple[Stage, dict[str, Statistics]]:
-        (model, statistics, key), settings = self._quantized(source, quant), self.config.calibration
+        model, statistics, key = self._quantized(source, quant)
 
         def make(*_: Any) -> Artifact:
-            set_ranges(model, statistics)
-            if settings.adaround or settings.bias_correction:
-                batches = list(self._inputs("statistics", settings.batches))
-                refine(model, batches, None, settings.adaround, settings.bias_correction)
-            return self._scored(model)
+            warning = check_fidelity(model, self._calibrate(model, statistics))
+            return self._scored(model) | ({} if warning is None else {"warning": warning})
 
-        return self.run("ptq", key | {"calibration": settings.plain()}, make), statistics
+        settings = self.config.calibration.model_dump(exclude={"max_drop"})
+        stage = self.run("ptq", key | {"calibration": settings}, make)
+        if "warning" in stage.artifact:
+            warnings.warn(stage["warning"], HarnessWarning, stacklevel=2)
+        return stage, statistics
 
     def qat(self, calibrated: Stage, dense: Stage) -> Stage:
         qat = self.config.qat

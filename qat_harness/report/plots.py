@@ -118,6 +118,9 @@ def histograms_figure(histograms: list[dict[str, Any]]) -> Figure:
     return figure
 
 
+_BAR_SHIFTS = {"weight": -0.28, "activation": 0.0, "output": 0.28, "operation": 0.0}
+
+
 def sensitivity_figure(rows: list[dict[str, Any]]) -> Figure:
     """From the records of `qh.sensitivity`. Of many layers it shows those that hurt most."""
     harm = {row["layer"]: 0.0 for row in rows}
@@ -126,20 +129,22 @@ def sensitivity_figure(rows: list[dict[str, Any]]) -> Figure:
     worst = set(sorted(harm, key=harm.__getitem__)[-_MOST_LABELS:])
     place = {layer: at for at, layer in enumerate(each for each in harm if each in worst)}
     figure = Figure(figsize=(11, 1.5 + 0.25 * len(place)), layout="constrained")
+    kinds = [kind for kind in _BAR_SHIFTS if any(row["kind"] == kind for row in rows)]
     panels = (
         ("output_change", 100, "change in the output (% of its norm)"),
         ("sqnr_db", 1, "signal-to-noise ratio (dB)"),
     )
     for axes, (key, factor, label) in zip(figure.subplots(1, 2, sharey=True), panels, strict=True):
-        for kind, shift in (("weight", -0.2), ("activation", 0.2)):
+        for kind in kinds:
+            shift = _BAR_SHIFTS[kind]
             shown = [r for r in rows if r["kind"] == kind and r["layer"] in place and math.isfinite(r[key] or math.nan)]
-            axes.barh([place[r["layer"]] + shift for r in shown], [r[key] * factor for r in shown], 0.4, label=kind)
+            axes.barh([place[r["layer"]] + shift for r in shown], [r[key] * factor for r in shown], 0.28, label=kind)
         axes.set_yticks(range(len(place)), [_short(layer) for layer in place], fontsize=8)
         axes.set(xlabel=label, ylim=(len(place) - 0.5, -0.5))
     figure.legend(
         *axes.get_legend_handles_labels(),
         loc="outside upper center",
-        ncols=2,
+        ncols=len(kinds),
         frameon=False,
         title="Only this one quantized",
     )

@@ -20,12 +20,27 @@ def _remarks(name: str, deployed: Result) -> list[str]:
         f"{f' ({floats})' if floats else ''}; {deployed['latency_ms']:.2f} ms against "
         f"{deployed['float_latency_ms']:.2f} ms in float, at batch {deployed['batch_size']} on one thread."
     ]
-    if deployed.get("exact_path") and deployed["integer_ops"]:
-        remarks.append(
-            "This CPU has no VNNI, so its fast kernels would saturate on 8-bit weights, and slower exact ones ran. "
-            "They are not needed with quant.weight.num_bits=7."
-        )
+    if deployed.get("portable") is False and deployed["integer_ops"]:
+        ran = ", as on this one, where slower exact kernels ran instead" if deployed["exact_path"] else ""
+        remarks.append(f"The file is not portable: a default session saturates on an x86 CPU without VNNI{ran}.")
     return [*remarks, f"Warning: {deployed['warning']}"] if deployed.get("warning") else remarks
+
+
+def _search_remark(found: Result, metric: str) -> str:
+    reference, before, after = (wording.score(found[key], metric) for key in ("reference", "before", "after"))
+    changes = [f"activation.{key}={str(value).lower()}" for key, value in found["activation"].items()]
+    changes += [f"{len(found['rules'])} rule(s)"] if found["rules"] else []
+    outcome = f"calibration.max_drop is {'met' if found['met'] else 'NOT met'}"
+    if not changes:
+        return f"{outcome} with no change: validation {metric} is {after} after PTQ, and {reference} before."
+    remark = (
+        f"{outcome} with {', '.join(changes)}, in quant/max_drop.yaml: validation {metric} is {after}, "
+        f"against {before} without that and {reference} before PTQ."
+    )
+    if "latency_after_ms" in found:
+        now, then = found["latency_after_ms"], found["latency_before_ms"]
+        remark += f" In ONNX Runtime that takes {now:.2f} ms against {then:.2f} ms ({now / then - 1:+.0%})."
+    return remark
 
 
 def print_run(console: Console, result: Result) -> None:
@@ -51,6 +66,8 @@ def print_run(console: Console, result: Result) -> None:
         table.add_row(f"deployed ({name})", *cells, style="bold")
     console.print(table)
     remarks = [remark for name, each in result["deployed"].items() for remark in _remarks(name, each)]
+    if "max_drop" in result:
+        remarks.append(_search_remark(result["max_drop"], metric))
     if "ptq" in stages and (bits := result["config"]["quant"].get("first_last_bits")):
         remarks.append(
             f"The first and the last layer keep {bits} bits, unless a rule says otherwise (quant.first_last_bits)."

@@ -29,12 +29,19 @@ def plan_of(model: nn.Module) -> Plan | None:
 
 def planned_quantizers(model: nn.Module) -> dict[TensorQuantizer, QuantizerPlan]:
     """Each enabled quantizer with its part of the Plan, also where `model` only holds the quantized model."""
-    found = {}
+    found: dict[TensorQuantizer, QuantizerPlan] = {}
     for module in model.modules():
         if (plan := plan_of(module)) is not None:
             held = slots(module)
             found |= {held[each.slots[0]]: each for each in plan.quantizers if each.slots[0] in held}
     return {quantizer: planned for quantizer, planned in found.items() if quantizer.enabled}
+
+
+def is_portable(model: nn.Module) -> bool:
+    """Whether its file can run on the fast int8 kernels of any x86 CPU."""
+    plan = plan_of(model)
+    bounded = all(quantizer.paired == planned.paired for quantizer, planned in planned_quantizers(model).items())
+    return plan is not None and plan.portable and bounded
 
 
 def in_forward_order(model: nn.Module) -> list[TensorQuantizer]:

@@ -74,7 +74,7 @@ class Edges:
             shape=_amax_shape(slots[0], spec, values),
             channel_axis=demands[0].channel_axis,
             chosen=defaults.unset_keys(asked, is_weight=False),
-            users=users,
+            needed_by=tuple(demand.user for demand in demands),
             flat_below=flat_below,
             flat_above=flat_above,
         )

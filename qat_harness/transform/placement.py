@@ -208,7 +208,7 @@ class _Placement:
                     shape=shape,
                     layout=layout,
                     chosen=defaults.unset_keys(layer.weight, is_weight=True),
-                    users=(*before.users, layer.name),
+                    needed_by=(*before.needed_by, layer.name),
                     paired=before.paired or (self.portable and may_saturate(layer)),
                 )
         return list(shared.values())

@@ -109,7 +109,7 @@ class Rules:
                 weight, activation = weight.overridden(rule.weight), activation.overridden(rule.activation)
             check_roles(weight, activation, config.target)
             choices[name] = Choice(enabled, weight.settled().filled(symmetric=True), activation.settled())
-        enables_any = any(each.enabled for each in (*choices.values(), *self.on_operations))
+        enables_any = any(each.enabled for each in choices.values()) or any(each.enabled for each in self.on_operations)
         if config.rules and not config.enabled and not enables_any and not self.on_quantizers:
             raise ConfigError("quant.enabled is false and no rule enables a layer. Add `enabled: true` to a rule.")
         return choices
@@ -133,7 +133,8 @@ class Rules:
         for rule in (each for each in self.on_quantizers if _matching(each, names)):
             if rule.enabled is not None or rule.weight or not set(rule.activation) <= set(_RANGE_KEYS):
                 raise ConfigError(
-                    f"The rule {rule} names a quantizer, so under `activation` it can set only {', '.join(_RANGE_KEYS)}. "
+                    f"The rule {rule} names a quantizer, so it can set only these keys of `activation`: "
+                    f"{', '.join(_RANGE_KEYS)}. "
                     f"For anything else, name what needs that quantizer: {', '.join(map(repr, users))}."
                 )
             spec = spec.overridden(rule.activation)
