@@ -33,7 +33,7 @@ def flip_a_weight(path):
         (flip_a_weight, "damaged"),
         (lambda path: path.unlink(), "no file"),
         (lambda path: torch.save(Residual().state_dict(), path), r"not written by qh\.save"),
-        (lambda path: torch.save(torch.load(path) | {"version": 2}, path), "newer"),
+        (lambda path: torch.save(torch.load(path) | {"version": 3}, path), "newer"),
         (lambda path: torch.save(torch.load(path) | {"x": Payload(path.with_name("ran"))}, path), "more than tensors"),
         (lambda path: qh.save(quantized(Residual(32), images()), path), "another model"),
     ],
@@ -53,9 +53,10 @@ def test_a_model_of_the_users_own_is_asked_for(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["model.pt", "model_int.pt"])
-def test_a_stored_version_1_model_gives_its_stored_logits(name):
-    probe = torch.load(STORED / "v1" / "probe.pt")
-    torch.testing.assert_close(qh.load(STORED / "v1" / name)(probe["x"]), probe[name], atol=0.02, rtol=0)
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_a_stored_model_gives_its_stored_logits(version, name):
+    probe = torch.load(STORED / version / "probe.pt")
+    torch.testing.assert_close(qh.load(STORED / version / name)(probe["x"]), probe[name], atol=0.02, rtol=0)
 
 
 def test_a_stored_version_1_result_opens_and_reports(tmp_path):

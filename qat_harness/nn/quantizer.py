@@ -100,10 +100,16 @@ class TensorQuantizer(nn.Module):
 
     @property
     def amax(self) -> Tensor | None:
-        """The top of the range: a scalar, or one value for each channel or block. None if there is none yet."""
+        """The top of the range: a scalar, or one value for each channel or block. None if there is none yet.
+
+        For an activation with signed codes it is the larger magnitude of the two ends, with a zero point too.
+        """
         if not self.calibrated:
             return None
-        return self._amax if self.log_gain is None else self._amax * self.log_gain.detach().exp()
+        amax = self._amax
+        if self._amin is not None and self.layout is None and not self.spec.unsigned:
+            amax = torch.maximum(amax, -self._amin)
+        return amax if self.log_gain is None else amax * self.log_gain.detach().exp()
 
     @amax.setter
     def amax(self, value: Tensor | float) -> None:

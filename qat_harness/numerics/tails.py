@@ -42,6 +42,9 @@ def tails(stats: Statistics, spec: QuantSpec, within: Bounds = UNBOUNDED, power:
     rounding = counts.sum((1, 2))[:, None, None] * (steps / 2) ** power / (power + 1)
     above = _clipping_errors(counts[:, 0], width, highest, tops, power)
     below = _clipping_errors(counts[:, 1], width, lowest, bottoms, power)
+    # A bound that values pass is where all of those land, and its neighbours would not do for them.
+    above[:, 1:] += torch.where(stats.high > within[1], torch.inf, 0)[:, None]
+    below[:, 1:] += torch.where(stats.low < within[0], torch.inf, 0)[:, None]
     best = (rounding + above[:, :, None] + below[:, None, :]).flatten(1).argmin(1, keepdim=True)
     top, bottom = tops.gather(1, best // len(_SHARES)), bottoms.gather(1, best % len(_SHARES))
     if spec.symmetric:

@@ -22,10 +22,14 @@ from qat_harness.transform.equalization import Range, reach_of, set_weight_facto
 from qat_harness.transform.influence import Rounding, influences
 from qat_harness.transform.sample import Sample
 
+Errors = dict[TensorQuantizer, Tensor]  # for each of a group's options
+
 _POWERS = (4, 2, 1.4, 1)  # for `tails`, from the one that clips least, which is taken unless another does better
-# Both are shares of the output's squared norm.
-_LEAST_GAIN = 2e-4  # below this an estimate says too little to leave the plain range for
-_PRICE_OF_A_PASS = 0.08  # what one more multiplication of every quantized element would have to gain
+
+# These are shares of the output's squared norm.
+_RISK_OF_CLIPPING = 1e-3  # a sample rarely holds the values that a bolder option clips, so that must gain this much
+_LEAST_GAIN = 2e-4  # any other change must
+_PRICE_OF_A_PASS = 0.07  # and one more multiplication of every quantized element would have to gain this
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,8 @@ class _Option:
 
     ranges: dict[TensorQuantizer, Range]
     factors: Tensor | None = None
+    judged_as: "_Option | None" = None  # the one whose error is measured in its place
+    risk: float = 0.0  # added to that error
 
     def rounded(self, quantizer: TensorQuantizer, x: Tensor) -> Tensor:
         amin, amax = (end.to(x.device) for end in self.ranges[quantizer])
@@ -73,32 +79,40 @@ class _Group:
         for power in _POWERS if has_tails else _POWERS[:1]:
             ranges = self._ranges(power)
             if not any(_same(ranges, other.ranges) for other in plain):
-                plain.append(_Option(ranges))
+                plain.append(_Option(ranges, risk=_RISK_OF_CLIPPING if plain else 0.0))
         peaks = {each: stats.peaks for each, stats in self.statistics.items() if stats.peaks is not None}
         if not peaks or len(peaks) != self.size:
             return plain
-        reaches = {each: reach_of(found, self.bounds[each]) for each, found in peaks.items()}
-        equalized = [stretched(option.ranges, reaches, self.readers) for option in plain]
-        return plain + [_Option(ranges, factors) for factors, ranges in equalized if bool((factors > 1).any())]
+        equalized = [self._equalized(option, peaks, wary=True) for option in plain]
+        equalized += [self._equalized(option, peaks, wary=False) for option in plain[:2]]
+        return plain + [each for each in equalized if each.factors is not None and bool((each.factors > 1).any())]
 
-    def best(self, options: list[_Option], errors: dict[TensorQuantizer, Tensor] | None) -> _Option:
+    def _equalized(self, plain: _Option, peaks: dict[TensorQuantizer, Tensor], wary: bool) -> _Option:
+        """It is judged as if each channel's furthest sample had not been seen, since none of those seen can clip."""
+
+        def option(rank: int, judged_as: _Option | None = None) -> _Option:
+            reaches = {each: reach_of(found, self.bounds[each], rank, wary) for each, found in peaks.items()}
+            factors, ranges = stretched(plain.ranges, reaches, self.readers)
+            return _Option(ranges, factors, judged_as, plain.risk if wary else plain.risk + _RISK_OF_CLIPPING)
+
+        return option(0, judged_as=option(1))
+
+    def best(self, options: list[_Option], errors: Errors | None) -> _Option:
         """With no factors, each quantizer takes its own best range. The factors must beat all of those together."""
         plain = [option for option in options if option.factors is None]
         equalized = options[len(plain) :]
         if errors is None or len(options) == 1:  # where nothing tells what matters, precision comes before speed
             return (equalized or plain)[0]
-        ranges, plain_error = {}, 0.0
-        for quantizer in self.statistics:
-            charges = torch.tensor([0.0] + [_LEAST_GAIN] * (len(plain) - 1))
-            best = int((errors[quantizer][: len(plain)] + charges).argmin())
-            ranges[quantizer] = plain[best].ranges[quantizer]
-            plain_error += float(errors[quantizer][best])
+        risks = torch.tensor([option.risk for option in options])
+        picks = {each: int((errors[each] + risks)[: len(plain)].argmin()) for each in self.statistics}
+        plain_error = sum(float(errors[each][pick] + risks[pick]) for each, pick in picks.items())
         if equalized:
-            error, best_index = torch.stack([errors[each][len(plain) :] for each in self.statistics]).sum(0).min(0)
+            totals = torch.stack([errors[each] for each in self.statistics]).sum(0) + risks
+            pick = len(plain) + int(totals[len(plain) :].argmin())
             price = 0.0 if self.insisted else _LEAST_GAIN + _PRICE_OF_A_PASS * self.cost
-            if error + price < plain_error:
-                return equalized[int(best_index)]
-        return _Option(ranges)
+            if totals[pick] + price < plain_error:
+                return options[pick]
+        return _Option({each: plain[pick].ranges[each] for each, pick in picks.items()})
 
 
 def _same(ranges: dict[TensorQuantizer, Range], others: dict[TensorQuantizer, Range]) -> bool:
@@ -135,10 +149,19 @@ def _groups(model: nn.Module, statistics: dict[TensorQuantizer, Statistics]) -> 
     return [group for group in groups.values() if group.statistics]
 
 
+def _reaching_bounds(quantizer: TensorQuantizer, ends: Range, bounds: Bounds) -> Range:
+    """Rounding the zero point moves both ends by up to half a step, which must not pull one inside its bound."""
+    amin, amax = ends
+    if quantizer.spec.symmetric or quantizer.spec.calibrator != "tails":
+        return ends
+    slack = 0.51 * grid_for(quantizer.spec, amax, amin).scale
+    return amin - slack * (amin <= bounds[0]), amax + slack * (amax >= bounds[1])
+
+
 def _carry_out(group: _Group, option: _Option) -> list[Simulation]:
     """Returns the layers whose weights are now rounded in another way, and so need their ranges anew."""
     for quantizer, ends in option.ranges.items():
-        quantizer.set_range(*ends)
+        quantizer.set_range(*_reaching_bounds(quantizer, ends, group.bounds[quantizer]))
     if option.factors is None and not any(quantizer.equalizes for quantizer in option.ranges):
         return []
     for quantizer in option.ranges:
@@ -156,7 +179,7 @@ def set_activation_ranges(
     """Returns the layers whose weights take on an equalizer's factors, and so need their ranges anew."""
     candidates = [(group, group.options()) for group in _groups(model, statistics)]
     roundings: dict[TensorQuantizer, list[Rounding]] = {
-        quantizer: [partial(option.rounded, quantizer) for option in options]
+        quantizer: [partial((option.judged_as or option).rounded, quantizer) for option in options]
         for group, options in candidates
         for quantizer in group.statistics
         if len(options) > 1

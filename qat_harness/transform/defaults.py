@@ -38,13 +38,14 @@ def _activation_calibrator(spec: QuantSpec, is_output: bool) -> str:
 def _gets_zero_point(spec: QuantSpec, target: Target, never_negative: bool) -> bool:
     """It costs ONNX Runtime nothing, and doubles the precision of a lopsided tensor, such as a SiLU's result."""
     describes_signed_codes = spec.unsigned is not None or spec.narrow_range
-    if target != "onnxruntime" or never_negative or describes_signed_codes:
+    clips_magnitudes = spec.calibrator not in (None, "tails")
+    if target != "onnxruntime" or never_negative or describes_signed_codes or clips_magnitudes:
         return False
     return spec.format == "int" and not spec.dynamic and not spec.learn_amax
 
 
 def for_activation(spec: QuantSpec, target: Target, never_negative: bool, is_output: bool) -> QuantSpec:
-    """Equalizing is part of the default way to calibrate, so a calibrator that is set sees the tensor as it is."""
+    """Zero points and equalizing are part of the default way to calibrate, so a calibrator that is set has neither."""
     chosen: dict[str, Any] = {
         "calibrator": _activation_calibrator(spec, is_output),
         "symmetric": not _gets_zero_point(spec, target, never_negative),

@@ -16,16 +16,21 @@ _PEAK_OVER_TYPICAL = 8  # a channel's reach over its root mean square, roughly
 _LARGEST_FACTOR = 64
 
 
-def reach_of(peaks: Tensor, within: Bounds) -> Tensor:
+def reach_of(peaks: Tensor, within: Bounds, rank: int, wary: bool) -> Tensor:
     """`(2, channels)`: how far each channel must be able to go, upwards and downwards, on samples not yet seen.
 
-    A channel that fires rarely shows little of its range in calibration. How far the tensor's channels went beyond
-    their runner-up sample tells how much to allow for that.
+    How far a channel went beyond its runner-up sample tells how much to allow for that. A channel that fires rarely
+    shows little of its range, so if `wary`, each gets what nine in ten of the tensor's channels need. With `rank` 1,
+    the runner-up stands for the furthest.
     """
     furthest, runner_up = peaks[0].unbind(1)
-    surprise = (furthest - runner_up).quantile(0.9, dim=1, keepdim=True)
+    surprise = furthest - runner_up
+    if wary:
+        surprise = surprise.quantile(0.9, dim=1, keepdim=True)
+    elif rank:  # its own gap would give the furthest sample away
+        surprise = torch.zeros_like(surprise)
     limits = furthest.new_tensor([within[1], -within[0]])[:, None]
-    return torch.minimum(_MARGIN * furthest + surprise, limits)
+    return torch.minimum(_MARGIN * peaks[0, :, rank] + surprise, limits)
 
 
 def _room(quantizer: TensorQuantizer, ends: Range) -> Tensor:

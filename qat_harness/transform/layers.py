@@ -30,6 +30,12 @@ class Layer:
     integer_bias: bool = False
 
     @property
+    def is_depthwise(self) -> bool:
+        """With one output for each channel."""
+        module: Any = self.module
+        return 1 < getattr(module, "groups", 1) == getattr(module, "in_channels", 0) == module.out_channels
+
+    @property
     def integer_output(self) -> bool:
         """ONNX Runtime's integer convolution, unlike its Gemm, cannot give a float result."""
         return self.integer_bias and self.kind.functions[0].startswith("conv")
@@ -44,9 +50,7 @@ def may_saturate(layer: Layer) -> bool:
         return False
     if weight.axis == 1 or weight.block_size is not None or layer.method == "wrap":
         return False
-    module: Any = layer.module
-    is_depthwise = 1 < getattr(module, "groups", 1) == module.in_channels == module.out_channels
-    return layer.kind.functions[0] in (*_INTEGER_KERNELS, "multi_head_attention_forward") and not is_depthwise
+    return layer.kind.functions[0] in (*_INTEGER_KERNELS, "multi_head_attention_forward") and not layer.is_depthwise
 
 
 def has_integer_kernel(weight: QuantSpec, activation: QuantSpec) -> bool:

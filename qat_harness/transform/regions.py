@@ -68,6 +68,14 @@ class Regions:
         readers = [reader for each in sources for reader in each.final_consumers]
         return from_activations and all(reader is None or reader.family in gating for reader in readers)
 
+    def _skips_a_depthwise_conv(self, node: Node) -> bool:
+        """Whether it adds an activation's float result that a depthwise conv reads too, and so needs equalized."""
+        if node.family is not Family.ADD or self.target != "onnxruntime":
+            return False
+        activations = [each for each in node.inputs if each.producer and each.producer.family is Family.POINTWISE]
+        readers = [reader.layer for each in activations for reader in each.consumers]
+        return any(self.layers[name].is_depthwise for name in readers if name in self.layers)
+
     def _objection(self, node: Node) -> str | None:
         choice = self.choices[node.site]
         if not choice.enabled:
@@ -84,6 +92,8 @@ class Regions:
             return "part of a transformer's residual stream, whose outliers do not fit 8 bits"
         if self._works_on_float(node) and not choice.own:
             return "its operand comes from a float activation, so rounding it first would gain no speed"
+        if self._skips_a_depthwise_conv(node) and not choice.own:
+            return "it would tie a depthwise conv's input, which is float anyway, to the scales of the whole stream"
         if self.target == "tensorrt" and node.family is Family.ADD:
             fused = any(self.from_conv(value, through=()) for value in node.inputs)
             return None if fused else "TensorRT fuses an add only into a convolution"

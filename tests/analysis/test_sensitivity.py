@@ -12,13 +12,16 @@ from tests.helpers import Residual, error, images, quantized
 
 def test_each_row_equals_a_model_with_only_that_quantized():
     x, dense = images(), Residual().eval()
-    model = quantized(copy.deepcopy(dense), x, "num_bits=4")
+    settings = "num_bits=4", "weight.calibrator=max", "activation.calibrator=max"
+    model = quantized(copy.deepcopy(dense), x, *settings)
     before, table = model(x), qh.sensitivity(model, [x]).set_index(["layer", "kind"])
-    assert len(table) == 8 and torch.equal(model(x), before)
-    for (layer, kind), row in table.iterrows():
+    outputs = [(layer, "output") for layer in ("stem", "conv1", "conv2")]
+    edges = [*outputs, ("add_0", "operation"), ("adaptive_avg_pool2d_0", "operation")]
+    assert len(table) == 13 and (table.loc[edges].output_change > 0).all() and torch.equal(model(x), before)
+    for (layer, kind), row in table.drop(edges).iterrows():
         other = "weight" if kind == "activation" else "activation"
         rule = f"rules=[{{match: {layer}, enabled: true, {other}: {{enabled: false}}}}]"
-        alone = quantized(copy.deepcopy(dense), x, "num_bits=4", "target=layers", "enabled=false", rule)
+        alone = quantized(copy.deepcopy(dense), x, *settings, "target=layers", "enabled=false", rule)
         if kind == "weight":
             weight = getattr(alone, layer).weight
             assert row.sqnr_db == pytest.approx(

@@ -66,7 +66,7 @@ def test_codes_and_scales_are_the_trained_ones_at_ties_and_ends(bits, dtype, tmp
     steps = torch.tensor([-qmax, qmax, 0.5, -0.5, qmax - 0.5, 0.5 - qmax, 0.49, 0.0])
     layer = nn.Linear(8, 2)
     layer.weight.data = torch.stack([steps / 4, steps * 8])
-    quantized(layer, x := torch.randn(4, 8), f"num_bits={bits}")
+    quantized(layer, x := torch.randn(4, 8), f"num_bits={bits}", "weight.calibrator=max")
     layer.weight.data[:, -1] = torch.tensor([1e6, -1e6])  # trained past the range
     stored = initializers(assert_parity(layer, x, tmp_path))
     expected = np.rint(steps.numpy())[:-1].tolist()
@@ -136,7 +136,7 @@ def test_tensorrt_gets_symmetric_int8_before_layers_the_skip_branch_and_pooling(
 def test_saturating_kernels_are_detected_and_avoided(tmp_path):
     layer, x = nn.Linear(64, 16, bias=False), torch.ones(16, 64)
     layer.weight.data.fill_(1)
-    path = qh.export_onnx(quantized(layer, x), x, tmp_path / "model.onnx")
+    path = qh.export_onnx(quantized(layer, x, "portable=false"), x, tmp_path / "model.onnx")
     assert torch.allclose(Session(path)({"input": x})[0], torch.tensor(64.0))
     by_default = ort.InferenceSession(path).run(None, {"input": x.numpy()})[0]
     assert int8_kernels_saturate() == (not np.allclose(by_default, 64))

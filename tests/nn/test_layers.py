@@ -48,7 +48,7 @@ def test_packed_sequences_run_on_quantized_inputs_and_weights(kind):
     layer = kind(4, 6, 2, bidirectional=True)
     packed = pack_padded_sequence(torch.randn(5, 3, 4), [2, 5, 4], enforce_sorted=False)
     reference = copy.deepcopy(layer)
-    quantized(layer, packed, "num_bits=4")
+    quantized(layer, packed, "num_bits=4", "weight.calibrator=max")
     for name, weight in reference.named_parameters():
         if name.startswith("weight"):
             scale = weight.abs().amax(1, keepdim=True) / 7

@@ -88,3 +88,34 @@ def test_counts_pass_what_float32_can_count():
     for _ in range(40):
         stats += stats
     assert (stats + Statistics.of(torch.ones(1, 1))).counts.sum() == 3 * 2**40 + 1
+
+
+def test_entropy_is_not_misled_by_a_background_value_in_each_channel():
+    body = torch.randn(400_000).abs() * 1.6
+    spikes = torch.linspace(0.05, 1.4, 32).repeat(20_000)
+    with_spikes, without = (
+        both_amax(x, calibrator="entropy", unsigned=True)[0] for x in (torch.cat([body, spikes]), body)
+    )
+    assert with_spikes > 0.8 * without
+
+
+@pytest.mark.parametrize("sample", SAMPLES)
+def test_tails_is_as_good_as_brute_force_on_the_raw_values(sample):
+    x = SAMPLES[sample]() + 0.5
+
+    def quartic_error(low, high):
+        scale = (high - low) / 15
+        return np.sum((numpy_fake_quant(x.numpy(), scale, 0, 15, np.rint(-low / scale)) - x.numpy()) ** 4.0)
+
+    shares = np.linspace(0.1, 1, 20)
+    best = min(quartic_error(min(float(x.min()), 0) * a, float(x.max()) * b) for a in shares for b in shares)
+    spec = QuantSpec(calibrator="tails", num_bits=4, symmetric=False)
+    assert quartic_error(*map(float, range_from_statistics(Statistics.of(x[None]), spec))) <= 1.3 * best
+
+
+def test_the_histogram_kernel_counts_as_numpy_does():
+    x = torch.randn(1, 5000).where(torch.rand(1, 5000) < 0.7, 0)
+    stats, edges = Statistics.of(x), np.arange(BINS + 1) * float(Statistics.of(x).bin_width)
+    for counts, side in zip(stats.counts[0], (x[x > 0], -x[x < 0]), strict=True):
+        assert counts.tolist() == np.histogram(side.numpy(), edges)[0].tolist()
+    assert stats.zeros == (x == 0).sum()

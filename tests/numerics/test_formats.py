@@ -70,7 +70,9 @@ def test_nvfp4_is_torchaos():
 def test_each_block_and_each_token_has_its_own_scale():
     x = wide(2, 3, 40)
     per_token = ["activation.block_size=-1", "activation.dynamic=true"]
-    layer = quantized(nn.Linear(40, 4), x, "weight.num_bits=4", "weight.block_size=16", *per_token)
+    layer = quantized(
+        nn.Linear(40, 4), x, "weight.num_bits=4", "weight.block_size=16", "weight.calibrator=max", *per_token
+    )
     blocks = np.split(layer.weight.detach().numpy(), [16, 32], axis=1)
     expected = np.hstack([numpy_fake_quant(each, np.abs(each).max(1, keepdims=True) / 7, -7, 7) for each in blocks])
     assert np.array_equal(layer.weight_quantizer(layer.weight).detach(), expected)

@@ -19,7 +19,7 @@ def test_max_ranges_are_those_of_the_float_model():
     twin.conv2.register_forward_pre_hook(lambda _, args: seen.append(args[0].max()))
     for batch in batches:
         twin(batch)
-    qh.calibrate(qh.quantize(model, "int8_per_channel", batches[0]), batches)
+    qh.calibrate(qh.quantize(model, qh.QuantConfig(portable=False), batches[0]), batches)
     assert model.conv2.input_quantizer.amax == max(seen)
     assert torch.equal(model.conv2.weight_quantizer.amax, model.conv2.weight.abs().amax((1, 2, 3)))
 
@@ -28,6 +28,7 @@ def test_one_pass_over_a_generator_serves_any_mix_of_calibrators():
     model = uncalibrated(
         "activation.calibrator=percentile",
         "activation.percentile=90",
+        "portable=false",
         "rules=[{match: fc, activation: {calibrator: entropy}}]",
     )
     batches = [(images(), "label") for _ in range(4)]

@@ -47,7 +47,7 @@ def test_a_copy_is_equal_and_independent(clone):
 def test_a_linear_layer_matches_numpy():
     layer, x = nn.Linear(16, 4), torch.randn(5, 16)
     weight, bias = layer.weight.detach().numpy(), layer.bias.detach().numpy()
-    quantized(layer, x, "target=layers", "num_bits=4")
+    quantized(layer, x, "target=layers", "num_bits=4", "weight.calibrator=max", "activation.calibrator=max")
     inputs = numpy_fake_quant(x.numpy(), np.abs(x.numpy()).max() / 7, -8, 7)
     weights = numpy_fake_quant(weight, np.abs(weight).max(1, keepdims=True) / 7, -7, 7)
     assert np.allclose(layer(x).detach(), inputs @ weights.T + bias, atol=1e-6)

@@ -6,6 +6,9 @@ from torch import nn
 
 import qat_harness as qh
 from tests.helpers import Residual, error, images
+from tests.uneven import UNEVEN, pictures
+
+THREE_BITS = "weight.num_bits=3", "weight.calibrator=max"
 
 
 def calibrated(model, x, *overrides, **options):
@@ -16,7 +19,7 @@ def calibrated(model, x, *overrides, **options):
 def test_learned_rounding_beats_nearest_on_new_images_and_keeps_the_masks(fashion):
     x, held_out = fashion[0].flatten(1).chunk(2)
     dense = qh.prune(nn.Sequential(nn.Linear(784, 32), nn.ReLU(), nn.Linear(32, 8)))
-    nearest, learned = (calibrated(dense, x, "weight.num_bits=3", adaround=steps) for steps in (0, 500))
+    nearest, learned = (calibrated(dense, x, *THREE_BITS, adaround=steps) for steps in (0, 500))
     assert error(learned(held_out), dense(held_out)) < 0.7 * error(nearest(held_out), dense(held_out))
     for at in (0, 2):
         assert not learned[at].weight[dense[at].weight == 0].any()
@@ -37,10 +40,14 @@ def test_bias_correction_removes_the_mean_error(norm):
 
 def test_both_together_help_a_residual_network():
     x, dense = images(64), Residual().eval()
-    plain, refined = (
-        calibrated(dense, x, "weight.num_bits=3", adaround=100 * on, bias_correction=on) for on in (False, True)
-    )
+    plain, refined = (calibrated(dense, x, *THREE_BITS, adaround=100 * on, bias_correction=on) for on in (False, True))
     assert error(refined(x), dense(x)) < 0.5 * error(plain(x), dense(x))
+
+
+def test_both_help_on_top_of_the_default_ranges_and_through_an_equalizer():
+    dense, x = UNEVEN["silu"](), pictures(64)
+    plain, refined = (calibrated(dense, x, "weight.num_bits=5", adaround=100 * on, bias_correction=on) for on in (0, 1))
+    assert qh.describe(refined).equalized.any() and error(refined(x), dense(x)) < error(plain(x), dense(x))
 
 
 def test_smoothing_tames_an_outlier_channel_and_leaves_the_weights():
