@@ -48,7 +48,7 @@ class QuantSpec(Settings):
     moving_average: Annotated[float, Field(gt=0, le=1)] | None = None  # each training batch's share in the range
     smooth: Annotated[float, Field(ge=0, le=1)] | None = None  # SmoothQuant's alpha, for the inputs of Linear layers
     equalize: bool | None = None  # stretches an activation's small channels, where that gains precision
-    tune: bool | None = None  # fits a weight's range to its layer's inputs, if the model's output is off
+    tune: bool | None = None  # fits a weight's range to its layer's inputs, if its rounding moves the output
 
     @model_validator(mode="before")
     @classmethod

@@ -34,7 +34,7 @@ from qat_harness.transform.sample import Sample
 from qat_harness.transform.smoothing import smooth, smoothed_layers
 from qat_harness.transform.weight_tuning import tunable, tune_weights
 
-_WORTH_TUNING = 0.05  # of the output's norm; a model that is closer than this has little to gain
+_WORTH_TUNING = 0.025  # of the output's norm; weights whose rounding moves it less have little to gain
 
 
 def observed_axes(model: nn.Module) -> dict[str, int | None]:
@@ -164,7 +164,7 @@ def set_ranges(model: nn.Module, statistics: dict[str, Statistics], sample: Samp
         )
     if tuned := tunable(model):
         with suppress(CalibrationError):  # rounding sent the sample down a branch that has no ranges
-            if Fidelity(model, sample).distance(set(quantizers(model))).error > _WORTH_TUNING:
+            if Fidelity(model, sample).distance(set(tuned), quick=True).error > _WORTH_TUNING:
                 tune_weights(model, sample, tuned)
 
 

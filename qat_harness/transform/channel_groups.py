@@ -122,6 +122,8 @@ def _factor_shape(group: _Group, layers: dict[str, Layer]) -> tuple[int, ...] | 
 
 def _multiplied_elements(group: _Group, regions: Regions, results: Collection[Value]) -> int:
     """The factors fold into integer operators and gates. Next to any other float operation they take a pass."""
+    if regions.target != "onnxruntime":  # the others fuse that pass, or compute in float anyway
+        return 0
     count = 0
     for value in {_origin(value) for edge in group.edges for value in edge.values}:
         is_gated = value.producer is not None and value.producer.family is Family.MUL

@@ -104,12 +104,12 @@ def test_tails_is_as_good_as_brute_force_on_the_raw_values(sample):
     x = SAMPLES[sample]() + 0.5
 
     def quartic_error(low, high):
-        scale = (high - low) / 15
-        return np.sum((numpy_fake_quant(x.numpy(), scale, 0, 15, np.rint(-low / scale)) - x.numpy()) ** 4.0)
+        scale = (high - low) / 63
+        return np.sum((numpy_fake_quant(x.numpy(), scale, 0, 63, np.rint(-low / scale)) - x.numpy()) ** 4.0)
 
     shares = np.linspace(0.1, 1, 20)
     best = min(quartic_error(min(float(x.min()), 0) * a, float(x.max()) * b) for a in shares for b in shares)
-    spec = QuantSpec(calibrator="tails", num_bits=4, symmetric=False)
+    spec = QuantSpec(calibrator="tails", num_bits=6, symmetric=False)
     assert quartic_error(*map(float, range_from_statistics(Statistics.of(x[None]), spec))) <= 1.3 * best
 
 

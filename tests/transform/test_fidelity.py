@@ -61,8 +61,8 @@ def test_the_warning_names_an_operations_quantizer_and_its_override_mends_the_mo
 def test_a_narrow_weight_is_named_and_offered_eight_bits():
     dense, x = nn.Sequential(*(nn.Linear(32, 32) for _ in range(12))), torch.randn(16, 32)
     for layer in dense:
-        nn.init.orthogonal_(layer.weight)
-    warning = warning_of(dense, x, 'rules=[{match: "10", weight: {num_bits: 2}}]')
+        nn.init.orthogonal_(layer.weight, 0.9)
+    warning = warning_of(dense, x, 'rules=[{match: "10", weight: {num_bits: 2, calibrator: max}}]')
     assert "worst quantizers: 10.weight_quantizer (" in warning and warning.count("alone") == 1
     assert offered(warning).endswith('{match: "10", weight: {num_bits: 8}}]')
 
