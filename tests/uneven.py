@@ -7,7 +7,7 @@ from tests.helpers import Lambda
 
 PLAIN = "activation.calibrator=max", "activation.symmetric=true", "weight.calibrator=max"
 WIDTH = 16
-SIZES = torch.logspace(-1.7, 0, WIDTH)
+SIZES = torch.logspace(-2.4, 0, WIDTH)
 
 
 def pictures(count, seed=0):

@@ -30,7 +30,7 @@ def test_a_recipe_within_the_bound_is_left_as_it_is(train):
     ended = train("calibration.max_drop=0.05", "qat.epochs=0")
     assert ended.result["max_drop"]["rules"] == [] and "with no change" in " ".join(ended.out.split())
     assert Path("out/quant/max_drop.yaml").exists()
-    assert {"match": "1", "weight": {"calibrator": "max", "tune": True}} in ended.result["chosen"]
+    assert {"match": "fc", "weight": {"calibrator": "max", "tune": True}} in ended.result["chosen"]
 
 
 def test_it_is_refused_with_nothing_to_quantize(train):
