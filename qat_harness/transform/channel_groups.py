@@ -44,7 +44,7 @@ def _origin(value: Value) -> Value:
 def _can_take_equalized_input(layer: Layer, tied: set[str]) -> bool:
     """Its weight takes on the inverse factors, so that must be its own, and see the channels where the factors do."""
     spec = layer.weight
-    if not has_integer_kernel(spec, layer.activation) or spec.dynamic or not spec.symmetric:
+    if not has_integer_kernel(spec, layer.activation) or spec.dynamic or spec.unsigned or not spec.symmetric:
         return False
     if layer.method == "wrap" or layer.activation.smooth is not None or layer.name in tied:
         return False

@@ -28,6 +28,14 @@ def _response(first: Node) -> Tensor:
     return y
 
 
+def _is_smooth(response: Tensor) -> bool:
+    """Beside a pole, as that of `1 / x`, everything else would look flat."""
+    near = response[len(_FAR) : -len(_FAR)]
+    span = round(1 / _STEP)
+    over_a_step, over_a_unit = near.diff().abs().max(), (near[span:] - near[:-span]).abs().max()
+    return bool(response.isfinite().all()) and bool(over_a_step <= over_a_unit / 2)
+
+
 def _last_flat_point(points: Tensor, response: Tensor) -> float | None:
     """Coming from the far end, the last point at which the response is still what it was there."""
     steepest = (response.diff() / points.diff()).abs().max()
@@ -42,6 +50,8 @@ def flat_beyond(values: list[Value]) -> tuple[float | None, float | None]:
     if not readers or not all(map(_is_elementwise, readers)):
         return None, None
     responses = [_response(node) for node in readers if node is not None]
+    if not all(map(_is_smooth, responses)):
+        return None, None
     belows = [_last_flat_point(_POINTS, each) for each in responses]
     aboves = [_last_flat_point(_POINTS.flip(0), each.flip(0)) for each in responses]
     # A range always includes zero.

@@ -74,6 +74,7 @@ def test_a_calibrator_that_is_set_sees_the_tensor_as_it_is():
         (lambda x: F.relu6(x + 3) / 6, (-3, 3)),
         (F.silu, (-7.8, None)),
         (F.leaky_relu, (None, None)),
+        (lambda x: 1 / (x.abs() + 1e-6), (None, None)),
     ],
 )
 def test_a_range_stops_where_the_next_activation_is_flat(activation, flat):
