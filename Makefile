@@ -24,6 +24,7 @@ installed:
 bench: .venv/.bench
 	$(BIN)/python benchmarks/step.py --device $(DEVICE)
 	for each in calibration deployed harness integer permutation sweep; do $(BIN)/python benchmarks/$$each.py || exit; done
+	$(if $(IMAGES),$(BIN)/python benchmarks/pretrained.py $(IMAGES))
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -100,14 +100,15 @@ class Comparison:
         best = max(writers, key=merit)
         return best, writers[best]
 
-    def rows(self, tools):
+    def rows(self, tools, batch_size):
         settings, files = {"float": ""}, {"float": [self.float_file]}
         for tool in tools:
             settings[tool], write = self.best_setting(tool)
             files[tool] = [self.file(f"{tool}_{settings[tool]}", write, draw) for draw in range(photographs.DRAWS)]
         scored = {tool: [self.scores(path, "test") for path in paths] for tool, paths in files.items()}
-        image = self.data.test.images[:1]
-        times = rounds({tool: partial(opened(paths[0]), image) for tool, paths in files.items()}, 101)
+        image = self.data.test.images[:batch_size]
+        runs = {tool: partial(opened(paths[0]), image) for tool, paths in files.items()}
+        times = rounds(runs, max(101 // batch_size, 11))
         for tool, draws in scored.items():
             mean = {key: statistics.mean(each[key] for each in draws) for key in draws[0]}
             accuracies = [each["accuracy"] for each in draws]
@@ -127,13 +128,14 @@ def main():
     parser.add_argument("--models", nargs="+", default=MODELS, help="timm's names")
     parser.add_argument("--tools", nargs="+", default=TOOLS, choices=TOOLS)
     parser.add_argument("--keep", type=Path, help="a folder for the files and scores; those already there are used")
+    parser.add_argument("--batch-size", type=int, default=1, help="at which the files are timed")
     given = parser.parse_args()
     logging.disable(logging.WARNING)
     lines = ["| model | tool | top-1 | agreement | KL | speed over float | ours over it |", "|---" * 7 + "|"]
     with tempfile.TemporaryDirectory() as scratch:
         for name in given.models:
             comparison = Comparison(name, given.images, (given.keep or Path(scratch)) / name)
-            lines += [f"| {name} | {' | '.join(row)} |" for row in comparison.rows(given.tools)]
+            lines += [f"| {name} | {' | '.join(row)} |" for row in comparison.rows(given.tools, given.batch_size)]
     print("\n".join(lines))
 
 

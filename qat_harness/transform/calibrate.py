@@ -198,6 +198,9 @@ def calibrate(
     Each batch is a tensor, a tuple of arguments or a dict of keywords. For any other shape pass
     `forward(model, batch)`. BatchNorm statistics and train flags stay as they are.
 
+    The first 16 samples are kept and run a few more times, to settle the keys that the config left unset, and to
+    compare the result with the float model. If that is far off, a `HarnessWarning` says where, and what to try.
+
     `adaround` learns each layer's rounding in so many steps, and changes its weight. `bias_correction` changes its
     bias, or the mean of the BatchNorm that folds into it. These two and `activation.smooth` hold the batches in memory.
 
