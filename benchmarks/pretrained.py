@@ -108,7 +108,7 @@ class Comparison:
         scored = {tool: [self.scores(path, "test") for path in paths] for tool, paths in files.items()}
         image = self.data.test.images[:batch_size]
         runs = {tool: partial(opened(paths[0]), image) for tool, paths in files.items()}
-        times = rounds(runs, max(101 // batch_size, 11))
+        times = rounds(runs, max(41 // batch_size, 11))
         for tool, draws in scored.items():
             mean = {key: statistics.mean(each[key] for each in draws) for key in draws[0]}
             accuracies = [each["accuracy"] for each in draws]
