@@ -74,3 +74,10 @@ def check_image(path: Path) -> None:
     with Image.open(path) as opened:
         if opened.mode in ("I", "F"):
             read_image(path)
+
+
+def upright_size(path: Path) -> tuple[int, int]:
+    """The width and height that `read_image` gives, from the header."""
+    with Image.open(path) as opened:
+        is_turned = opened.getexif().get(Tag.Orientation) in (5, 6, 7, 8)
+        return (opened.height, opened.width) if is_turned and opened.format != "TIFF" else opened.size
