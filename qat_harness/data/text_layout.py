@@ -20,7 +20,7 @@ def _is_text(path: Path) -> bool:
     return path.suffix.lower() in _SUFFIXES and not _ABOUT_THE_DATA.fullmatch(" ".join(words_of(path.stem)))
 
 
-def _splits_by_name(entries: list[Path]) -> dict[Path, str]:
+def splits_by_name(entries: list[Path]) -> dict[Path, str]:
     """The split of each file or folder whose name leaves no doubt of it."""
     stems = {path: path.name if path.is_dir() else path.stem for path in entries}
     names = {path: read_name(stem) for path, stem in stems.items()}
@@ -45,7 +45,7 @@ def text_files(root: Path) -> dict[str, list[Path]]:
     if root.is_file():
         return {"train": [root]}
     entries = [path for path in visible(root) if path.is_dir() or _is_text(path)]
-    splits = _splits_by_name(entries)
+    splits = splits_by_name(entries)
     unnamed = [path for path in entries if path not in splits and not path.is_dir()]
     found: dict[str, list[Path]] = {}
     for entry in sorted([*splits, *unnamed]):
