@@ -9,7 +9,7 @@ from typing import Literal
 from qat_harness.settings import Settings
 from qat_harness.spec import QuantSpec, Rule, TargetName
 
-VERSION = 3  # of the files that hold a Plan
+VERSION = 4  # of the files that hold a Plan
 SITE_HOLDER = "site_quantizers"  # the child module that holds the quantizers of functional operations
 
 Treatment = Literal["quantized", "fused", "passes scale", "float"]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 
 from qat_harness.errors import ConfigError, ExportError
-from qat_harness.nn.folding import BatchNorm
+from qat_harness.nn.folding import is_foldable
 from qat_harness.nn.simulation import runners
 from qat_harness.nn.slots import quantizers, refuse_if_disabled
 from qat_harness.plan import join
@@ -31,7 +31,7 @@ def _bad_tensors(model: nn.Module) -> Iterator[str]:
     for name, runner in runners(model).items():
         must_be_finite |= {join(name, each): runner.layer._parameters.get(each) for each in (*runner.weights, "bias")}
     for name, module in model.named_modules():
-        if isinstance(module, BatchNorm):
+        if is_foldable(module):
             must_be_finite |= dict(module.named_buffers(name, recurse=False))
     yield from (name for name, parameter in model.named_parameters() if parameter.isnan().any())
     yield from (name for name, tensor in must_be_finite.items() if tensor is not None and not tensor.isfinite().all())

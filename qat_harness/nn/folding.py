@@ -5,6 +5,7 @@ from typing import TypeGuard
 import torch
 from torch import Tensor, nn
 
+from qat_harness.nn.frozen_norm import looks_frozen
 from qat_harness.numerics.grid import power_above
 from qat_harness.spec import QuantSpec
 
@@ -15,7 +16,12 @@ _LARGEST_BIAS_CODE = 2**30  # leaves half of int32 for the products
 
 
 def is_foldable(module: nn.Module | None) -> TypeGuard[BatchNorm]:
-    return isinstance(module, BatchNorm) and module.running_var is not None
+    """A frozen one has a BatchNorm's attributes once it is part of a Plan."""
+    return module.running_var is not None if isinstance(module, BatchNorm) else looks_frozen(module)
+
+
+def uses_batch_statistics(norm: BatchNorm) -> bool:
+    return norm.training and isinstance(norm, BatchNorm)
 
 
 def per_output(factors: Tensor, like: Tensor) -> Tensor:

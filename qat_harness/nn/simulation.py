@@ -18,6 +18,7 @@ from qat_harness.nn.folding import (
     is_foldable,
     per_output,
     simulated_gain,
+    uses_batch_statistics,
 )
 from qat_harness.nn.frames import Function
 from qat_harness.nn.quantizer import TensorQuantizer
@@ -149,7 +150,7 @@ class Simulation:
     def deployed_bias(self, weight: Tensor, bias: Tensor | None) -> Tensor | None:
         """The bias, moved by as much as the deployed kernel's rounding to int32 will move it."""
         norm, quantizer = self.batch_norm, self.layer.weight_quantizer
-        has_fixed_bias = bias is not None if norm is None else not norm.training
+        has_fixed_bias = bias is not None if norm is None else not uses_batch_statistics(norm)
         if not (self.integer_bias and has_fixed_bias):
             return bias
         if not (_is_active(quantizer) and _is_active(self.layer.input_quantizer)):

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from qat_harness.errors import ConfigError
 from qat_harness.families import Family
@@ -71,6 +71,16 @@ class ExportOptions(Settings):
 
     dynamic_shapes: Any = None  # see `targets/shapes.py`
     opset: int | None = Field(None, ge=OLDEST_OPSET, le=NEWEST_OPSET)  # of an ONNX file
+    outputs: tuple[str, ...] | None = Field(None, min_length=1)  # by name; None is all of them
+
+    @field_validator("outputs", mode="before")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        """A tuple's outputs may be given by their places."""
+        given = [value] if isinstance(value, str | int) else value
+        if not isinstance(given, list | tuple):
+            return given
+        return [f"output_{each}" if type(each) is int else each for each in given]
 
 
 class Subject(NamedTuple):

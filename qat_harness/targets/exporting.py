@@ -2,6 +2,7 @@
 
 import tempfile
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -46,6 +47,7 @@ def export(
     dynamic_shapes: Any = None,
     *,
     opset: int | None = None,
+    outputs: Sequence[str | int] | None = None,
 ) -> Path:
     """Writes the model with its trained codes as `onnx`, `openvino`, `executorch` or `torch`. It is not changed.
 
@@ -54,6 +56,8 @@ def export(
     By default the batch may have any size, and so may the length of tokens or of a sequence. `dynamic_shapes` is as in
     `torch.export`, or "auto" for all that can vary, or "fixed". ExecuTorch plans its memory ahead, so there a size
     with no `max` may be at most the example's.
+
+    `outputs` names those of the model's outputs that the file has, in order: a dict's by key, a tuple's by place.
 
     >>> x = torch.randn(8, 16)
     >>> model = qh.calibrate(qh.quantize(nn.Linear(16, 4), "int8_per_channel", x), [x])
@@ -64,12 +68,18 @@ def export(
         raise ConfigError(
             f"There is no format {format!r}.{suggestion(name, exports())} Formats: {', '.join(exports())}."
         )
-    options = ExportOptions.parse({"dynamic_shapes": dynamic_shapes, "opset": opset})
+    options = ExportOptions.parse({"dynamic_shapes": dynamic_shapes, "opset": opset, "outputs": outputs})
     return _export(model, example_inputs, Path(path), name, options)
 
 
 def export_onnx(
-    model: nn.Module, example_inputs: Any, path: PathLike, dynamic_shapes: Any = None, *, opset: int | None = None
+    model: nn.Module,
+    example_inputs: Any,
+    path: PathLike,
+    dynamic_shapes: Any = None,
+    *,
+    opset: int | None = None,
+    outputs: Sequence[str | int] | None = None,
 ) -> Path:
     """`export` as ONNX, with integer weights and Q/DQ nodes. A warning names the place where the file disagrees.
 
@@ -78,5 +88,5 @@ def export_onnx(
     >>> qh.export_onnx(model, x, tmp_path / "model.onnx", dynamic_shapes="auto").name
     'model.onnx'
     """
-    options = ExportOptions.parse({"dynamic_shapes": dynamic_shapes, "opset": opset})
+    options = ExportOptions.parse({"dynamic_shapes": dynamic_shapes, "opset": opset, "outputs": outputs})
     return _export(model, example_inputs, Path(path), OnnxTarget.export, options)

@@ -12,14 +12,17 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
 
-def _as_run(model: nn.Module) -> Run:
+def _as_run(subject: Subject, model: nn.Module) -> Run:
     import torch
 
-    from qat_harness.nn.calling import call, tensors_in
+    from qat_harness.nn.calling import call
+    from qat_harness.targets.signature import Signature
+
+    signature = Signature(subject)
 
     @torch.no_grad()
     def run(inputs: Any) -> list[Tensor]:
-        return tensors_in(call(model, inputs))
+        return list(signature.outputs(call(model, inputs)).values())
 
     return run
 
@@ -50,7 +53,7 @@ class TorchInteger(Target):
         save(convert(subject.model), path)
 
     def open(self, subject: Subject, path: Path, threads: int | None = None) -> Run:
-        return _as_run(_loaded(subject, path))
+        return _as_run(subject, _loaded(subject, path))
 
     def write_float(self, subject: Subject, path: Path) -> None:
         from qat_harness.checkpoint import write_tensors
@@ -58,7 +61,7 @@ class TorchInteger(Target):
         write_tensors(subject.model.cpu().state_dict(), path)
 
     def open_float(self, subject: Subject, path: Path, threads: int | None = None) -> Run:
-        return _as_run(subject.model.cpu().eval())
+        return _as_run(subject, subject.model.cpu().eval())
 
     def kernels(self, subject: Subject, path: Path) -> Kernels:
         from qat_harness.integer.convert import kernels

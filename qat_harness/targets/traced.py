@@ -52,7 +52,7 @@ class TracedTarget(Target):
         from qat_harness.targets.signature import Signature
         from qat_harness.targets.tracing.batches import for_any_batch
 
-        run, signature = for_any_batch(*self.load(subject, path, threads)), Signature(subject.model, subject.example)
+        run, signature = for_any_batch(*self.load(subject, path, threads)), Signature(subject)
         return lambda inputs: run(signature.tensors(inputs))
 
     def disagreement(self, subject: Subject, path: Path, always: bool) -> str | None:

@@ -9,6 +9,7 @@ from torch import nn
 from qat_harness.errors import ConfigError
 from qat_harness.nn.calling import device_of, uncompiled
 from qat_harness.nn.frames import FramedForward, Handler, Handlers, Owner, needs_frame
+from qat_harness.nn.frozen_norm import as_batch_norm
 from qat_harness.nn.handlers import LayerCall, OperationCall, QuantizedForward, ReluCall
 from qat_harness.nn.names import lineage
 from qat_harness.nn.quantizer import TensorQuantizer
@@ -111,6 +112,8 @@ def _convert_layer(model: nn.Module, layer: LayerPlan) -> None:
         norm = None
         if layer.batch_norm is not None:
             norm = NormPlace(model.get_submodule(layer.batch_norm.rpartition(".")[0]), layer.batch_norm)
+            if frozen := as_batch_norm(norm.find()):
+                norm.find().eps = frozen.eps
         module.runner = Simulation(module, weights, norm, layer.integer_bias)
     if layer.method == "subclass":
         module.__class__ = kind.subclass

@@ -8,7 +8,8 @@ from torch import nn
 
 from qat_harness.arithmetic import is_integer_operator, may_saturate
 from qat_harness.errors import ConfigError
-from qat_harness.nn.folding import is_foldable
+from qat_harness.nn.folding import BatchNorm, is_foldable
+from qat_harness.nn.frozen_norm import frozen_eps
 from qat_harness.nn.registry import Kind, kind_of, subclass_for
 from qat_harness.plan import Layout, Note, join
 from qat_harness.spec import QuantSpec
@@ -73,7 +74,8 @@ def _folded_norm(layer: Layer, modules: dict[str, nn.Module], choices: dict[str,
     name = names.pop() if len(names) == 1 else None
     if name is None or not layer.weight.enabled or choices[name].enabled or len(graph.entered[name]) != len(after):
         return None
-    return name if is_foldable(modules[name]) else None
+    norm = modules[name]
+    return name if is_foldable(norm) and (isinstance(norm, BatchNorm) or frozen_eps(norm) is not None) else None
 
 
 def _require_runnable(layers: dict[str, Layer], target: TargetRules) -> None:

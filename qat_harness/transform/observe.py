@@ -17,6 +17,7 @@ from qat_harness.errors import ConfigError, HarnessError
 from qat_harness.families import Family
 from qat_harness.nn.calling import call, device_of, evaluating, tensors_in
 from qat_harness.nn.frames import Function, WrappedForward, is_counted, is_in_place, is_transparent, op_name, operands
+from qat_harness.nn.frozen_norm import as_batch_norm
 from qat_harness.nn.handlers import LAYER_CALLS, take
 from qat_harness.nn.registry import kind_of
 from qat_harness.transform.graph import Graph, Node, Value
@@ -191,7 +192,8 @@ def _record(model: nn.Module, inputs: Any) -> Graph:
         for tensor in tensors_in(output):
             recorder.value_of(tensor).is_output = True
 
-    wrappers = [
+    wrappers: list[WrappedForward] = list(filter(None, map(as_batch_norm, model.modules())))
+    wrappers += [
         _ObservedForward(module, name, recorder)
         for name, module in model.named_modules()
         if not isinstance(module, torch.jit.ScriptModule)
@@ -199,7 +201,7 @@ def _record(model: nn.Module, inputs: Any) -> Graph:
     try:
         call(model, inputs, run)
     finally:
-        for wrapper in wrappers:
+        for wrapper in reversed(wrappers):
             wrapper.remove()
     return recorder.graph
 

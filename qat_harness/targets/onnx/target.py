@@ -37,7 +37,7 @@ class OnnxTarget(TracedTarget):
         from qat_harness.transform.apply import is_portable
 
         session = Session(path, threads, portable=is_portable(subject.model), optimized=self.optimized)
-        names = Signature(subject.model, subject.example).names
+        names = Signature(subject).names
         rows = session.fixed_rows
         return Loaded(lambda tensors: session(dict(zip(names, tensors, strict=True))), rows or 1, rows)
 

@@ -60,7 +60,7 @@ class TensorRT(OnnxTarget):
         graph = path.read_bytes()
         digest = hashlib.sha256(graph).digest()
         if digest not in self._engines:
-            signature = Signature(subject.model, subject.example)
+            signature = Signature(subject)
             self._engines[digest] = Engine(graph, signature.names, signature.tensors(subject.example))
         return self._engines[digest]
 

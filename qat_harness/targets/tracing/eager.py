@@ -1,13 +1,11 @@
 """A model as its file will be: in float32 on the CPU, and called with a flat list of tensors."""
 
 from itertools import islice, product
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from qat_harness.errors import ExportError
-from qat_harness.nn.calling import copied, named_tensors
+from qat_harness.nn.calling import copied
 from qat_harness.nn.quantizer import UNNAMED
 from qat_harness.nn.slots import slots
 from qat_harness.targets.base import Subject
@@ -31,15 +29,15 @@ class Eager:
     """`free` holds, for each tensor of the `example`, the dimensions that may have another size in the file."""
 
     def __init__(self, subject: Subject) -> None:
-        self.signature, self.model = Signature(subject.model, subject.example), deployable_copy(subject.model)
+        self.signature, self.model = Signature(subject), deployable_copy(subject.model)
         self.example = self.signature.tensors(subject.example)
         self.free = free_dimensions(subject.model, subject.example, subject.options.dynamic_shapes)
         self.needs_other_sizes = subject.options.dynamic_shapes is not None or has_tokens(self.example)
 
     @torch.no_grad()
-    def __call__(self, tensors: list[Tensor]) -> Any:
+    def __call__(self, tensors: list[Tensor]) -> dict[str, Tensor]:
         args, kwargs = self.signature.rebuild([tensor.clone() for tensor in tensors])
-        return self.model(*args, **kwargs)
+        return self.signature.outputs(self.model(*args, **kwargs))
 
     def takes(self, tensors: list[Tensor]) -> bool:
         try:
@@ -49,11 +47,7 @@ class Eager:
         return True
 
     def output_names(self) -> list[str]:
-        paths = [path for path, _ in named_tensors(self(self.example))]
-        if not paths:
-            raise ExportError("The model returns no tensor, so there is nothing to export.")
-        usable = [path.isidentifier() and path not in self.signature.names for path in paths]
-        return [path if ok else f"output_{path}".rstrip("_") for path, ok in zip(paths, usable, strict=True)]
+        return list(self(self.example))
 
     def _with_a_batch(self) -> list[Tensor]:
         """torch.export fixes a dimension of size 1, so a batch of one is doubled, along whatever the model takes."""

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from qat_harness.nn.calling import tensors_in
 from qat_harness.nn.frames import FoldedForward, Function
 from qat_harness.nn.freezing import FrozenWeight, freeze
 from qat_harness.nn.quantizer import TensorQuantizer
@@ -141,7 +140,7 @@ class Marked(nn.Module):
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         args, kwargs = self.signature.rebuild([tensor.clone() for tensor in tensors])
         with self.branches:
-            first, *rest = tensors_in(self.model(*args, **kwargs))
+            first, *rest = self.signature.outputs(self.model(*args, **kwargs)).values()
         if self.branches.departures:
             count = torch.stack(self.branches.departures).sum()
             first = self.dialect.placeholder("Guard", [first, count], first.shape, first.dtype, index=0)
