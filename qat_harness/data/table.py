@@ -21,7 +21,7 @@ _TEXTS = (  # the first that a table has is taken
     "texta+textb sentencea+sentenceb text+hypothesis text sentence review tweet comment message content"
 ).split()
 _NOT_TEXT = {"id", "idx", "qid", "uid", "guid", "uuid", "index", "unnamed", "split", *_LABELS}
-_NUMBER = re.compile(r"(?P<whole>[+-]?\d{1,18})([.,](?P<fraction>\d*))?")
+_NUMBER = re.compile(r"[+-]?((\d{1,15}([.,]\d*)?|\.\d+)(e[+-]?\d{1,2})?|nan|inf)", re.IGNORECASE)
 _SHARD = re.compile(r"-\d+-of-\d+.*")
 _UNLABELLED = ("", "-1", "-1.0")
 
@@ -171,15 +171,15 @@ def _stored_names(tables: list[Table], label_column: str) -> list[str]:
 
 
 def _whole_number(row: _Written) -> int:
-    number = _NUMBER.fullmatch(row.label)
-    if number is None:
+    if not _NUMBER.fullmatch(row.label):
         raise DataError(
             f"{row.place} has the label {row.label[:40]!r}, but the labels before it are numbers. "
             "Check that file's header and labels, or move it away."
         )
-    if (number["fraction"] or "").strip("0"):
+    number = float(row.label.replace(",", "."))
+    if not number.is_integer():
         raise DataError(f"{row.place} has the label {row.label}, which is no class. Use whole numbers or names.")
-    return int(number["whole"])
+    return int(number)
 
 
 def _numbered_classes(examples: list[_Written], names: list[str]) -> tuple[list[str], dict[str, int]]:
@@ -210,7 +210,13 @@ def _catalogue(written: dict[str, list[_Written]], names: list[str]) -> Catalogu
         for row in rows:
             examples.setdefault(row.label, row)
     first_split = next(iter(written.values()))
-    is_numbered = all(_NUMBER.fullmatch(row.label) for row in first_split)
+    worded = [row for row in first_split if not _NUMBER.fullmatch(row.label)]
+    is_numbered = not worded
+    if 0 < len(worded) < len(first_split) / 2:
+        _warn(
+            f"Most labels are numbers, but {worded[0].place} has {worded[0].label[:40]!r}, so all are read as names. "
+            "If that label is a mistake, correct it."
+        )
     firsts = list(examples.values())
     classes, places = _numbered_classes(firsts, names) if is_numbered else _worded_classes(firsts)
     splits = {split: [Row(row.texts, places[row.label], row.place) for row in rows] for split, rows in written.items()}

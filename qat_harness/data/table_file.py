@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +13,9 @@ from qat_harness.data.text import LARGEST_TEXT
 from qat_harness.errors import DataError
 
 _Rows = dict[int, Sequence[Any]]  # by their number in the file, from 1
+
+# Excel's hint of the delimiter, comments, and a title of one cell with a blank row under it.
+_ABOVE_THE_HEADER = re.compile(r"(sep=.\n|# .*\n|([^,;\t\n]+[,;\t]*\n)?[,;\t ]*\n)*")
 
 
 @dataclass(frozen=True)
@@ -45,11 +49,11 @@ def _filled(rows: Sequence[Sequence[str]]) -> _Rows:
     return {number: cells for number, cells in enumerate(rows, 1) if "".join(cells).strip()}
 
 
-def _quoted_rows(path: Path, text: str, delimiter: str) -> _Rows:
+def _quoted_rows(path: Path, text: str, delimiter: str, spaced: bool = False) -> _Rows:
     csv.field_size_limit(LARGEST_TEXT)
     rows: list[list[str]] = []
     try:
-        rows.extend(csv.reader(io.StringIO(text), delimiter=delimiter, strict=True))
+        rows.extend(csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=spaced, strict=True))
     except csv.Error:
         raise DataError(
             f"{place_of(path, len(rows) + 1)} has a quote that does not close at the end of its cell. "
@@ -76,14 +80,25 @@ def _tabbed_rows(path: Path, text: str) -> _Rows:
     return lines if joins_rows else rows
 
 
+def _delimited_rows(path: Path) -> tuple[_Rows, str]:
+    """From the header on, and the delimiter."""
+    whole = _text(path)
+    body = _ABOVE_THE_HEADER.sub("", whole, count=1)
+    text = "\n" * whole.count("\n", 0, len(whole) - len(body)) + body  # rows keep their numbers
+    header = body.partition("\n")[0]
+    delimiter = max("\t,;" if path.suffix.lower() == ".tsv" else ",;\t", key=header.count)
+    if delimiter == "\t":
+        return _tabbed_rows(path, text), delimiter
+    return _quoted_rows(path, text, delimiter, spaced=f"{delimiter} " in header), delimiter
+
+
 def _read_delimited(path: Path) -> Table:
-    text = _text(path)
-    first_line = text.lstrip("\n ").partition("\n")[0]
-    delimiter = max("\t,;" if path.suffix.lower() == ".tsv" else ",;\t", key=first_line.count)
-    rows = _tabbed_rows(path, text) if delimiter == "\t" else _quoted_rows(path, text, delimiter)
+    rows, delimiter = _delimited_rows(path)
     if not rows:
         return Table(path, [], {})
-    columns = list(rows.pop(min(rows)))
+    header = rows[min(rows)]
+    rows = {number: cells for number, cells in rows.items() if cells != header}  # joined files repeat it
+    columns = list(header)
     while not columns[-1].strip():
         columns.pop()
     width = len(columns)
