@@ -22,12 +22,14 @@ def _read_file(file: Path) -> Catalogue[BoxedImage]:
 def _read_folder(root: Path) -> Catalogue[BoxedImage]:
     description = description_in(root)
     files = annotation_files(root)
-    if description and files:
-        warn(f"{description} is read, and not {named(files)}. To read COCO JSON, point dataset.root at its folder.")
-    if description or not files:
+    if not files:
         return read_yolo(root, description)
-    if any(root.glob("labels/**/*.txt")) or any(root.glob("*/labels/*.txt")):
-        warn(f"{named(files)} in {root} is read, and not the YOLO labels. To read those, add a data.yaml.")
+    has_yolo_labels = any(root.glob("labels/**/*.txt")) or any(root.glob("*/labels/**/*.txt"))
+    if description and has_yolo_labels:
+        warn(f"{description} is read, and not {named(files)}. To read the JSON instead, point dataset.root at it.")
+        return read_yolo(root, description)
+    if description or has_yolo_labels:
+        warn(f"{named(files)} in {root} is read, and no YOLO labels. For those, point dataset.root at a data.yaml.")
     return read_coco(files, root)
 
 

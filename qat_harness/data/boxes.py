@@ -1,12 +1,14 @@
-"""An image with its boxes, and the checks that every format of box labels goes through."""
+"""An image with its boxes, and what the readers of every format of box labels share."""
 
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from qat_harness.data.image_file import READ_ERRORS, upright_size
+from qat_harness.data.split_names import read_name
 from qat_harness.errors import DataError, HarnessWarning
 
 # Labelling tools round, so a box may pass an edge by the larger of these.
@@ -25,6 +27,12 @@ class BoxedImage:
 
 def warn(message: str) -> None:
     warnings.warn(message, HarnessWarning, stacklevel=3)
+
+
+def split_named_by(names: Iterable[str]) -> str | None:
+    """By the first of a path's `names` that names a split, where `val` goes before `test_tubes`."""
+    surest_first = sorted(map(read_name, names), key=lambda name: not name.plain)
+    return next((name.split for name in surest_first if name.split), None)
 
 
 def read_text(path: Path) -> str:

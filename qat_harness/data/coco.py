@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from qat_harness.data.boxes import BoxedImage, checked_boxes, image_size, read_text, warn
+from qat_harness.data.boxes import BoxedImage, checked_boxes, image_size, read_text, split_named_by, warn
 from qat_harness.data.catalogue import Catalogue
 from qat_harness.data.listing import named, subfolders
 from qat_harness.data.split_names import read_name
@@ -46,12 +46,6 @@ def annotation_files(root: Path) -> list[Path]:
     inner = list(subfolders(root).values())
     folders = [root, *inner, *(folder / "annotations" for folder in inner)]
     return [file for folder in folders for file in sorted(folder.glob("*.[jJ][sS][oO][nN]")) if _holds_boxes(file)]
-
-
-def _split_of(file: Path, root: Path) -> str | None:
-    names = [read_name(name) for name in (file.stem, *file.parent.relative_to(root).parts)]
-    surest_first = sorted(names, key=lambda name: not name.plain)
-    return next((name.split for name in surest_first if name.split), None)
 
 
 def _field(entry: Any, key: str, where: str) -> Any:
@@ -91,6 +85,8 @@ def _image_folders(file: Path, split: str | None) -> Iterator[Path]:
                 if file.stem.endswith(name) or (split and read_name(name).split == split):
                     yield from (folder, folder / "images")
             yield parent
+    home = beside.parent if beside.name.lower() == "annotations" else beside
+    yield from (folder for name, folder in subfolders(home).items() if not (split and read_name(name).split))
 
 
 def _image_paths(file: Path, split: str | None, names: list[str]) -> list[Path]:
@@ -168,7 +164,7 @@ def _read_file(file: Path, split: str | None) -> tuple[dict[str, str], list[Boxe
         warn(f"{file} is left out: it has no annotations to score against.")
         return {}, []
     categories = {
-        category_id: str(_field(category, "name", f"{file}, category {category_id}"))
+        category_id: str(_field(category, "name", f"{file}, category {category_id}")).strip()
         for category_id, category in _by_id(document, "categories", file).items()
     }
     annotations = _entries(document, "annotations", file)
@@ -205,7 +201,7 @@ def _classes(tables: list[dict[str, str]]) -> list[str]:
 
 def read_coco(files: list[Path], root: Path) -> Catalogue[BoxedImage]:
     """The names of `files`, and of their folders below `root`, give the splits."""
-    split_of = {file: _split_of(file, root) for file in files}
+    split_of = {file: split_named_by([file.stem, *file.parent.relative_to(root).parts]) for file in files}
     unnamed = [file for file in files if split_of[file] is None]
     if unnamed and "train" in split_of.values():  # often the whole set, from before it was split
         warn(f"{named(unnamed)} in {root} is left out: its name gives no split. To use it, end the name in _train.")

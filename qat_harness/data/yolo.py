@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import yaml
 
-from qat_harness.data.boxes import BoxedImage, checked_boxes, image_size, read_text, warn
+from qat_harness.data.boxes import BoxedImage, checked_boxes, image_size, read_text, split_named_by, warn
 from qat_harness.data.catalogue import Catalogue
 from qat_harness.data.image_file import is_image
 from qat_harness.data.listing import files_under, named, visible
@@ -153,7 +153,7 @@ def _splits_by_folder(root: Path) -> dict[str, list[Path]]:
     parts = {folder: folder.relative_to(root).parts for folder in {image.parent for image in images}}
     # Beside an `images` folder, other pictures are masks or previews.
     kept = {folder for folder in parts if _LABEL_FOLDER.keys() & parts[folder]} or set(parts)
-    split_of = {folder: _split_of(parts[folder]) for folder in kept}
+    split_of = {folder: split_named_by(parts[folder]) for folder in kept}
     if "train" not in split_of.values():
         split_of = {folder: split or "train" for folder, split in split_of.items()}
 
@@ -173,11 +173,6 @@ def _splits_by_folder(root: Path) -> dict[str, list[Path]]:
         warn(f"{named(sorted(lists))} in {root} is not used as a split. To use it, name it in a data.yaml.")
     _warn_of_lone_labels(images)
     return splits
-
-
-def _split_of(folder_names: tuple[str, ...]) -> str | None:
-    surest_first = sorted(map(read_name, folder_names), key=lambda name: not name.plain)
-    return next((name.split for name in surest_first if name.split), None)
 
 
 def _label_folders(folder: Path) -> list[Path]:
