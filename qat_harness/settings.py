@@ -2,12 +2,14 @@
 
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import pydantic
-from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_validator
 
 from qat_harness.errors import ConfigError, suggestion
+
+Text = Annotated[str, Field(coerce_numbers_to_str=True)]
 
 
 def _leaves(annotation: Any) -> Iterator[Any]:

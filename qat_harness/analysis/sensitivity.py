@@ -49,6 +49,16 @@ class _Energy:
         return math.inf if self.signal else math.nan
 
 
+def _worst_change(exact: Iterable[list[Tensor]], found: Iterable[list[Tensor]]) -> float:
+    """Over batches. An output whose shape depends on the values, as a list of detections does, cannot be compared."""
+    energies: dict[int, _Energy] = defaultdict(_Energy)
+    for wanted, own in zip(exact, found, strict=True):
+        for index, pair in enumerate(zip(wanted, own, strict=False)):
+            if pair[0].shape == pair[1].shape and (index == 0 or pair[0].is_floating_point()):
+                energies[index].add(*pair)
+    return math.sqrt(max((each.ratio for each in energies.values()), default=math.nan))
+
+
 def _stand_in(filled: dict[str, TensorQuantizer], energy: _Energy, slot: str, own: TensorQuantizer) -> nn.Module:
     if slot not in filled:
         return Bypass(own)
@@ -117,8 +127,8 @@ def sensitivity(
     Where the target quantizes more, a convolution has a third row for its `output`, and each quantized `operation` has
     one under the name that a rule can match.
 
-    `sqnr_db` is the signal-to-noise ratio of the quantized tensor. `output_change` is the error in the model's first
-    output, as a share of its norm. With `num_bits`, each weight gets a row for each of those widths, as `choose_bits`
+    `sqnr_db` is the signal-to-noise ratio of the quantized tensor. `output_change` is the error in the model's output, as a
+    share of its norm; of several outputs, the worst. With `num_bits`, each weight gets a row for each of those widths, as `choose_bits`
     needs. It runs the batches once for each row.
 
     >>> x = torch.randn(8, 16)
@@ -133,18 +143,17 @@ def sensitivity(
     if isinstance(batches, Tensor) or not (batches := list(batches)):
         raise CalibrationError("`batches` must hold at least one batch, as [x] does.")
 
-    def outputs() -> Iterable[Tensor]:
-        return (tensors_in((forward or call)(model, batch))[0] for batch in batches)
+    def outputs() -> Iterable[list[Tensor]]:
+        return (tensors_in((forward or call)(model, batch)) for batch in batches)
 
     trials, rows = _layer_trials(model, num_bits) + _edge_trials(model), []
     with evaluating(model):
         with bypassed(model):
             exact = list(outputs())
         for row, filled in trials:
-            local, final = _Energy(), _Energy()
+            local = _Energy()
             with swapped(model, partial(_stand_in, filled, local)):
-                for expected, found in zip(exact, outputs(), strict=True):
-                    final.add(expected, found)
+                change = _worst_change(exact, outputs())
             bits = next(iter(filled.values())).num_bits
-            rows.append(row | {"num_bits": bits, "sqnr_db": local.decibels, "output_change": math.sqrt(final.ratio)})
+            rows.append(row | {"num_bits": bits, "sqnr_db": local.decibels, "output_change": change})
     return pd.DataFrame(rows, columns=_COLUMNS).astype({"elements": "Int64"})

@@ -1,6 +1,6 @@
 """A few calibration samples, kept so that the model's outputs can be compared on them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,6 +40,7 @@ class Sample:
     forward: Forward | None = None
     over_ranks: bool = False
     batches: list[Any] = field(default_factory=list)
+    select: Callable[[Any], Any] = lambda outputs: outputs  # those of the model's outputs that count
 
     def kept_from(self, batches: Iterable[Any]) -> Iterator[Any]:
         """Passes the batches on, and keeps the first of them."""
@@ -71,7 +72,8 @@ class Sample:
         returned: list[Any] = []
         with model.register_forward_hook(lambda _, __, output: returned.append(output)):
             handed_back = (self.forward or call)(model, batch)
-        return [each for each in tensors_in(returned or handed_back) if each.is_floating_point() and each.numel()]
+        counted = list(map(self.select, returned or [handed_back]))
+        return [each for each in tensors_in(counted) if each.is_floating_point() and each.numel()]
 
     def total(self, own: dict[Any, Tensor]) -> dict[Any, Tensor]:
         """The sums over the ranks. Keys must mean the same on each."""

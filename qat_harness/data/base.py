@@ -24,6 +24,8 @@ class Data:
     shape: tuple[int, ...] = ()  # of one input
     num_classes: int | None = None
     labelled: bool = True  # if not, what stands in the labels' place means nothing
+    class_names: tuple[str, ...] = ()  # of the model's outputs, where the data gives them
+    dynamic_shapes: Any = None  # what a file needs, if the inputs differ in size
 
 
 @dataclass(frozen=True)

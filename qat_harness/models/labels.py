@@ -3,10 +3,13 @@
 import re
 from collections.abc import Sequence
 
+from qat_harness.models.huggingface import has_head
 from qat_harness.models.libraries import huggingface_config, library, timm_config, torchvision_weights
 
 _WORDNET_ID = re.compile(r"n\d{8}(?!\d)")
 _LEAST_SHARED = 0.95  # of ImageNet's names, since each library rewords a few
+# COCO's names, and Pascal VOC's, which many detectors of COCO's classes use.
+_SAME_OBJECTS = (("motorcycle", "motorbike"), ("airplane", "aeroplane"), ("couch", "sofa"), ("tv", "tvmonitor"))
 
 
 def _timm_labels(name: str) -> list[str]:
@@ -18,13 +21,21 @@ def _timm_labels(name: str) -> list[str]:
     return [f"{imagenet.label_name_to_description(each)}, {each}" for each in imagenet.label_names()]
 
 
-def own_labels(source: str, name: str) -> list[str]:
+def own_labels(source: str, name: str, task: str | None = None) -> list[str]:
     """For each output of the pretrained head, its names with commas between them. Empty if there is no head."""
     if source == "torchvision":
-        return list(torchvision_weights(name).meta["categories"])
-    if source == "timm":
-        return _timm_labels(name)
-    return [str(label) for _, label in sorted(huggingface_config(name).id2label.items())]
+        labels = list(torchvision_weights(name, task).meta["categories"])
+    elif source == "timm":
+        labels = _timm_labels(name) if task is None else []
+    else:
+        config = huggingface_config(name)
+        labels = [str(label) for _, label in sorted(config.id2label.items())] if has_head(config, task) else []
+    return labels if task not in ("detection", "segmentation") else list(map(_with_other_name, labels))
+
+
+def _with_other_name(label: str) -> str:
+    others = [other for pair in _SAME_OBJECTS if _plain(label) in pair for other in pair if other != _plain(label)]
+    return ", ".join([label, *others])
 
 
 def _plain(name: str) -> str:

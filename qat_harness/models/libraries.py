@@ -9,11 +9,12 @@ from typing import Any
 from qat_harness.errors import ConfigError, suggestion
 
 
-def library(name: str, needed_by: str = "This model") -> Any:
+def library(name: str, needed_by: str = "This model", extra: str | None = None) -> Any:
     try:
         imported = importlib.import_module(name)
     except ImportError as error:
-        raise ConfigError(f"{needed_by} needs {name}, which cannot be imported ({error}): pip install {name}") from None
+        remedy = f"pip install {name}" if extra is None else f"install qat_harness with its `{extra}` extra"
+        raise ConfigError(f"{needed_by} needs {name}, which cannot be imported ({error}): {remedy}") from None
     if name == "transformers":
         imported.logging.set_verbosity_error()
         imported.logging.disable_progress_bar()
@@ -28,10 +29,12 @@ def fetching(name: str) -> Iterator[None]:
         raise ConfigError(f"Cannot load the model {name!r}: {str(error).strip().splitlines()[0]}") from error
 
 
-def torchvision_weights(name: str) -> Any:
+def torchvision_weights(name: str, task: str | None = None) -> Any:
+    """Those of a classifier, or of a model in the module that the `task` names."""
     models = library("torchvision").models
-    if name not in (known := models.list_models(models)):
-        raise ConfigError(f"model.name: torchvision has no classifier {name!r}.{suggestion(name, known)}")
+    if name not in (known := models.list_models(models if task is None else getattr(models, task))):
+        kind = "classifier" if task is None else f"{task} model"
+        raise ConfigError(f"model.name: torchvision has no {kind} {name!r}.{suggestion(name, known)}")
     return models.get_model_weights(name).DEFAULT
 
 

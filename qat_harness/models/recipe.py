@@ -6,7 +6,7 @@ from typing import Any, Literal
 from torch import nn
 
 from qat_harness.errors import ConfigError, suggestion
-from qat_harness.models import small, zoo
+from qat_harness.models import huggingface, small, zoo
 from qat_harness.settings import Settings
 
 _SMALL: dict[str, tuple[Callable[..., nn.Module], dict[str, Any]]] = {
@@ -14,6 +14,12 @@ _SMALL: dict[str, tuple[Callable[..., nn.Module], dict[str, Any]]] = {
     "resnet20": (small.ResNet, {"blocks": 3}),
     "lenet": (small.LeNet, {}),
     "mlp": (small.MLP, {}),
+}
+_SOURCES = {
+    "text": ("huggingface",),
+    "text_classification": ("huggingface",),
+    "detection": ("torchvision", "huggingface"),
+    "segmentation": ("torchvision", "timm", "huggingface"),
 }
 
 
@@ -23,6 +29,8 @@ class Recipe(Settings):
     shape: tuple[int, ...]  # of one input
     num_classes: int | None  # None for a language model
     options: dict[str, Any] = {}
+    # None: it classifies images or, with no classes, predicts tokens.
+    task: Literal["segmentation", "detection", "text_classification"] | None = None
 
 
 def _shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
@@ -46,20 +54,29 @@ def _build_small(recipe: Recipe) -> nn.Module:
     return cls(recipe.shape, recipe.num_classes, **options | recipe.options)
 
 
+def require_source(source: str, name: str, task: str | None) -> None:
+    if task is not None and source not in _SOURCES[task]:
+        choices = " or ".join(f"model={each}" for each in _SOURCES[task])
+        raise ConfigError(f"{name} classifies images. For {task.replace('_', ' ')}, use {choices} or a model._target_.")
+
+
 def build(recipe: Recipe, pretrained: bool) -> nn.Module:
     """The model, which remembers how `rebuild` can make its like."""
-    name, classes, options = recipe.name, recipe.num_classes, recipe.options
-    if classes is None and recipe.source != "huggingface":
-        raise ConfigError(f"{name} classifies images. For text, use model=huggingface or a model._target_.")
+    name, classes, options, task = recipe.name, recipe.num_classes, recipe.options, recipe.task
+    require_source(recipe.source, name, "text" if classes is None else task)
     try:
         if recipe.source == "builtin":
             model = _build_small(recipe)
+        elif recipe.source == "torchvision" and task is not None:
+            model, options = zoo.torchvision_dense_model(name, task, classes, pretrained, options)
+        elif recipe.source == "timm" and task is not None:
+            model = zoo.timm_segmenter(name, classes, pretrained, options)
         elif recipe.source == "torchvision":
             model = zoo.torchvision_model(name, classes, recipe.shape, pretrained, options)
         elif recipe.source == "timm":
             model = zoo.timm_model(name, classes, recipe.shape, pretrained, options)
         else:
-            model, options = zoo.huggingface_model(name, classes, pretrained, options)
+            model, options = huggingface.model(name, task, classes, pretrained, options)
     except TypeError as error:
         raise ConfigError(f"model.options do not suit {name}: {error}") from error
     remember(model, recipe.changed(options=options))
@@ -70,6 +87,6 @@ def rebuild(recipe: Recipe) -> nn.Module:
     """Builds the recipe's model with random weights."""
     if recipe.source != "huggingface":
         return build(recipe, pretrained=False)
-    model = zoo.huggingface_from_config(recipe.num_classes, recipe.options)
+    model = huggingface.from_stored(recipe.task, recipe.num_classes, recipe.options)
     remember(model, recipe)
     return model

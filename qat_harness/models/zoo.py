@@ -1,17 +1,18 @@
-"""Models from torchvision, timm and Hugging Face, loaded by their makers' code, with their heads fitted."""
+"""Models from torchvision and timm, loaded by their makers' code, with their heads fitted."""
 
 import inspect
-import json
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
 
-from qat_harness.errors import ConfigError, HarnessWarning, suggestion
-from qat_harness.models.libraries import fetching, huggingface_config, library, timm_config, torchvision_weights
+from qat_harness.errors import ConfigError, HarnessWarning
+from qat_harness.models.libraries import fetching, library, timm_config, torchvision_weights
+from qat_harness.models.one_stage import without_decoding
+from qat_harness.models.pyramid import LEVELS, PyramidSegmenter
 
 Options = dict[str, Any]
 
@@ -21,15 +22,17 @@ _WEIGHTS_ONLY = "TORCH_FORCE_WEIGHTS_ONLY_LOAD"
 @contextmanager
 def _weights_only() -> Iterator[None]:
     """Keeps `torch.load` from running stored code. torchvision's builders have no argument for that."""
-    before = os.environ.get(_WEIGHTS_ONLY, "0")
+    before = os.environ.get(_WEIGHTS_ONLY)
     os.environ[_WEIGHTS_ONLY] = "1"
     try:
         yield
     finally:
-        os.environ[_WEIGHTS_ONLY] = before
+        del os.environ[_WEIGHTS_ONLY]
+        if before is not None:
+            os.environ[_WEIGHTS_ONLY] = before
 
 
-def _warn_of_fresh(name: str, keys: Iterable[str]) -> None:
+def warn_of_fresh(name: str, keys: Iterable[str]) -> None:
     if fresh := sorted(keys):
         warnings.warn(
             f"The weights of {name} do not fit {len(fresh)} tensor(s) of the model besides its head, such as "
@@ -39,16 +42,22 @@ def _warn_of_fresh(name: str, keys: Iterable[str]) -> None:
         )
 
 
-def _take_weights(model: nn.Module, name: str, num_classes: int | None) -> None:
-    """Copies the weights from the model that torchvision's builder loads, since only that knows each file's layout."""
-    models, weights = library("torchvision").models, torchvision_weights(name)
+def _trained(name: str, task: str | None) -> nn.Module:
+    """The model that torchvision's builder loads, since only that knows each file's layout."""
     with fetching(name), _weights_only():
-        stored = models.get_model(name, weights=weights, progress=False).state_dict()
+        return library("torchvision").models.get_model(name, weights=torchvision_weights(name, task), progress=False)
+
+
+def _take_weights(model: nn.Module, trained: nn.Module, name: str, task: str | None, num_classes: int | None) -> None:
+    models, stored = library("torchvision").models, trained.state_dict()
+    trained_classes = len(torchvision_weights(name, task).meta["categories"])
     if isinstance(model, models.VisionTransformer):
         stored = models.vision_transformer.interpolate_embeddings(model.image_size, model.patch_size, stored)
 
     def is_head(own: Tensor, pretrained: Tensor) -> bool:
-        return len(own) == num_classes and pretrained.shape == (len(weights.meta["categories"]), *own.shape[1:])
+        """A detector's has each class once for each anchor."""
+        is_by_class = len(own) * trained_classes == len(pretrained) * (num_classes or 0)
+        return is_by_class and pretrained.shape[1:] == own.shape[1:]
 
     state, unfit = model.state_dict(), []
     for key, own in state.items():
@@ -57,7 +66,7 @@ def _take_weights(model: nn.Module, name: str, num_classes: int | None) -> None:
         elif key not in stored or not is_head(own, stored[key]):
             unfit.append(key)
     model.load_state_dict(state)
-    _warn_of_fresh(name, unfit)
+    warn_of_fresh(name, unfit)
 
 
 def torchvision_model(
@@ -80,8 +89,41 @@ def torchvision_model(
     except (AssertionError, ValueError) as error:
         raise ConfigError(f"{name} cannot be built for inputs of shape {shape}: {error}") from error
     if pretrained:
-        _take_weights(model, name, num_classes)
+        _take_weights(model, _trained(name, None), name, None, num_classes)
     return model
+
+
+def _frozen_eps(model: nn.Module) -> float | None:
+    frozen = library("torchvision").ops.FrozenBatchNorm2d
+    return next((each.eps for each in model.modules() if isinstance(each, frozen)), None)
+
+
+def _freeze_norms(backbone: nn.Module, eps: float) -> None:
+    for name, module in list(backbone.named_modules()):
+        if isinstance(module, nn.BatchNorm2d):
+            backbone.set_submodule(name, library("torchvision").ops.FrozenBatchNorm2d(module.num_features, eps))
+
+
+def torchvision_dense_model(
+    name: str, task: str, num_classes: int | None, pretrained: bool, options: Options
+) -> tuple[nn.Module, Options]:
+    """A segmenter or a detector, and the options that build it again with no download.
+
+    torchvision freezes a backbone's BatchNorm only along with loading weights. The option `frozen_eps` does so without.
+    """
+    torchvision_weights(name, task)  # refuses a name that is no such model's
+    trained = _trained(name, task) if pretrained else None
+    if trained is not None and (eps := _frozen_eps(trained)) is not None:
+        options = {"frozen_eps": eps} | options
+    own = {key: value for key, value in options.items() if key != "frozen_eps"}
+    builder = library("torchvision").models.get_model_builder(name)
+    with warnings.catch_warnings(action="ignore"):  # that no layer is frozen
+        model = builder(num_classes=num_classes, **{"weights_backbone": None} | own)
+    if options.get("frozen_eps") is not None:
+        _freeze_norms(model.backbone, options["frozen_eps"])
+    if trained is not None:
+        _take_weights(model, trained, name, task, num_classes)
+    return without_decoding(model), options
 
 
 def timm_model(
@@ -96,47 +138,10 @@ def timm_model(
         )
 
 
-def _auto_class(num_classes: int | None) -> Any:
-    transformers = library("transformers")
-    return transformers.AutoModelForCausalLM if num_classes is None else transformers.AutoModelForImageClassification
-
-
-def huggingface_model(
-    name: str, num_classes: int | None, pretrained: bool, options: Options
-) -> tuple[nn.Module, Options]:
-    """A causal language model if there are no classes, else an image classifier; and its whole configuration."""
-    auto = _auto_class(num_classes)
-    head = {"use_cache": False} if num_classes is None else {"num_labels": num_classes}
-    config = huggingface_config(name)
+def timm_segmenter(name: str, num_classes: int | None, pretrained: bool, options: Options) -> nn.Module:
+    """timm has only backbones, so the head is new."""
+    timm_config(name)  # refuses an unknown name
     with fetching(name):
-        if unknown := [key for key in options if not hasattr(config, key)]:
-            raise ValueError(f"its configuration has no {unknown[0]!r}.{suggestion(unknown[0], config.to_dict())}")
-        config.update(head | options)
-        if pretrained:
-            model, report = auto.from_pretrained(
-                name,
-                config=config,
-                dtype="float32",
-                ignore_mismatched_sizes=True,
-                output_loading_info=True,
-                trust_remote_code=False,
-            )
-            resized = [key for key, _, shape in report["mismatched_keys"] if shape[0] != num_classes]
-            _warn_of_fresh(name, resized)
-        else:
-            model = auto.from_config(config, dtype="float32", trust_remote_code=False)
-    return model.train(), json.loads(config.to_json_string(use_diff=False))
-
-
-def huggingface_from_config(num_classes: int | None, stored: Options) -> nn.Module:
-    # Private keys and `attn_implementation` can name code to download, which a stored file must never do.
-    safe = {key: value for key, value in stored.items() if not key.startswith("_") and "implementation" not in key}
-    with fetching(str(stored.get("model_type"))):
-        config = library("transformers").AutoConfig.for_model(**safe)
-        return _auto_class(num_classes).from_config(config, dtype="float32", trust_remote_code=False)
-
-
-def tokenizer(name: str) -> Callable[[str], list[int]]:
-    with fetching(name):
-        loaded = library("transformers").AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    return lambda text: loaded(text, add_special_tokens=False, verbose=False)["input_ids"]
+        create = library("timm").create_model
+        backbone = create(name.removeprefix("timm/"), pretrained=pretrained, features_only=True, **options)
+    return PyramidSegmenter(backbone, backbone.feature_info.channels()[-LEVELS:], num_classes or 0)

@@ -13,7 +13,7 @@ from qat_harness.results import FAILED_RERUN, FILE, Result, identity, read_resul
 from qat_harness.targets import exports
 
 LOG, CONFIG, MODEL = "run.log", "config.yaml", "model.pt"
-_PLOTS = ("accuracy_by_stage", "amax_by_layer", "activation_histograms", "sensitivity", "files")
+_PLOTS = ("accuracy_by_stage", "amax_by_layer", "activation_histograms", "sensitivity", "files", "differences")
 _PRESETS = ("chosen", "max_drop", "mixed_precision")
 
 

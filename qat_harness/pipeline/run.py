@@ -17,6 +17,7 @@ from qat_harness.pipeline.folder import MODEL
 from qat_harness.pipeline.setup.environment import environment
 from qat_harness.pipeline.stages.baseline import CachedBaseline, try_exports
 from qat_harness.pipeline.stages.deployment import deploy, export_failure
+from qat_harness.pipeline.stages.differences import picture_differences
 from qat_harness.pipeline.stages.max_drop import search
 from qat_harness.pipeline.stages.quantizing import Quantizing
 from qat_harness.pipeline.stages.runner import Stage, Stages
@@ -24,6 +25,7 @@ from qat_harness.pipeline.watching.tracking import log_summary
 from qat_harness.report.plots import write_plots
 from qat_harness.results import Result
 from qat_harness.spec import QuantConfig
+from qat_harness.tasks.pictured import Pictured
 from qat_harness.training.callbacks import log_amax
 from qat_harness.training.histograms import log_histograms
 
@@ -58,6 +60,8 @@ def run(stages: Stages, folder: Path, result: Result) -> None:
     bench, config, logger = stages.bench, stages.config, stages.logger
     result |= {"metric": bench.task.metric, "higher_is_better": bench.task.higher_is_better}
     result |= {"environment": environment(config, bench.device), "histograms": []}
+    if bench.data.class_names:
+        result["classes"] = list(bench.data.class_names)
     try_exports(stages)
 
     def finished(name: str, stage: Stage) -> Stage:
@@ -94,6 +98,8 @@ def run(stages: Stages, folder: Path, result: Result) -> None:
     result |= {"size": theoretical_size(model), "amax": amax_table(model)}
     result["deployed"] = deploy(bench, model, CachedBaseline(stages, dense), folder, stages.bars)
     write_plots(folder / "plots", result)
+    if isinstance(bench.task, Pictured) and last is not dense:
+        picture_differences(bench, bench.model(dense["model"]), model, result, folder)
     log_summary(logger, result)
     if failure := export_failure(result["deployed"]):
         raise ExportError(failure)

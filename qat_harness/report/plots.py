@@ -64,7 +64,7 @@ def stages_figure(result: Result) -> Figure:
     axes.set(
         xlim=(-0.5, len(ticks) - 0.5),
         ylabel=literal(wording.axis_label(metric)),
-        title=literal(f"{metric.capitalize()} by stage; dashed is the control"),
+        title=literal(f"{metric.capitalize() if metric.islower() else metric} by stage; dashed is the control"),
     )
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
     return figure
@@ -145,6 +145,11 @@ def sensitivity_figure(rows: list[dict[str, Any]]) -> Figure:
     return figure
 
 
+def write_figure(path: Path, figure: Figure) -> None:
+    with replacing(path) as scratch:
+        figure.savefig(scratch, dpi=100)
+
+
 def write_plots(folder: Path, result: Result) -> None:
     figures = {"accuracy_by_stage": stages_figure(result)}
     if len(files := measured_files(result)) > 1:
@@ -157,5 +162,4 @@ def write_plots(folder: Path, result: Result) -> None:
     if result.get("sensitivity"):
         figures["sensitivity"] = sensitivity_figure(result["sensitivity"])
     for name, figure in figures.items():
-        with replacing(folder / f"{name}.png") as scratch:
-            figure.savefig(scratch, dpi=100)
+        write_figure(folder / f"{name}.png", figure)

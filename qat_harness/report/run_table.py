@@ -25,6 +25,11 @@ def file_remarks(name: str, deployed: Result, target: str) -> list[str]:
     if "simulation_only" in deployed:
         return [f"Simulation only, no {name} file: {deployed['simulation_only']}"]
     warnings = [f"Warning: {deployed['warning']}"] if deployed.get("warning") else []
+    if "outputs" in deployed:
+        listed = ", ".join(f"{each['name']} {tuple(each['shape'])}" for each in deployed["outputs"])
+        warnings.insert(
+            0, f"On the example batch, the {name} file gives {listed}. {deployed.get('decoding', '')}".strip()
+        )
     if meant_for := deployed.get("stands_in_for"):
         return [f"{meant_for} did not run this file, so no speed is shown. {deployed['ran_in']} scored it.", *warnings]
     runtime, device = deployed.get("ran_in", exporter(name, target).runtime), deployed.get("gpu", "one thread")

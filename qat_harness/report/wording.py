@@ -2,7 +2,7 @@
 
 from qat_harness.results import SIMULATED
 
-_FRACTIONS = {"accuracy", "agreement"}  # shown as percentages, and their changes as points
+_FRACTIONS = {"accuracy", "agreement", "mAP", "mIoU"}  # shown as percentages, and their changes as points
 
 
 def is_fraction(metric: str) -> bool:

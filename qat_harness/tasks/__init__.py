@@ -3,4 +3,6 @@
 TASKS = {
     "classification": "classification:Classification",
     "causal_lm": "causal_lm:CausalLM",
+    "segmentation": "segmentation:Segmentation",
+    "detection": "detection:Detection",
 }

@@ -1,20 +1,33 @@
 """The protocol of a task. The same task trains the model, and scores both it and each exported file."""
 
 import pkgutil
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from abc import ABC
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torchmetrics import Metric
 
 from qat_harness.errors import ConfigError, DataError
-from qat_harness.nn.calling import split_inputs, tensors_in
+from qat_harness.nn.calling import named_tensors, split_inputs, tensors_in
 from qat_harness.tasks import TASKS
 
 _LABEL_KEYS = ("labels", "label", "target", "targets")
+
+
+class FileOutputs(list[Tensor]):
+    """What a file gives, in the order in which the model returns it."""
+
+    def __init__(self, named: Mapping[str, Tensor]) -> None:
+        super().__init__(named.values())
+        self.named = dict(named)
+
+
+def outputs_by_name(outputs: Any) -> dict[str, Tensor]:
+    """The same for a model that returns a dict, and for its file."""
+    return outputs.named if isinstance(outputs, FileOutputs) else dict(named_tensors(outputs))
 
 
 def first_output(outputs: Any) -> Tensor:
@@ -91,13 +104,13 @@ class Task(ABC):
             return inputs[0] if len(inputs) == 1 else tuple(inputs), targets
         raise DataError("A batch must be (inputs, targets) or a dict with `labels`. For others, write a Task.split.")
 
-    @abstractmethod
     def loss(self, output: Tensor, targets: Any) -> Tensor:
-        """A scalar to minimise."""
+        """A scalar to minimise. Where the model computes its own, write `training_loss` in its place."""
+        raise NotImplementedError(f"{type(self).__name__} has no `loss`.")
 
-    @abstractmethod
     def scores(self, output: Tensor, targets: Any) -> Tensor:
-        """One number for each sample, or each token. They are averaged over the whole split."""
+        """One number for each sample, or each token. They are averaged over the whole split. Or write `new_metric`."""
+        raise NotImplementedError(f"{type(self).__name__} has no `scores`.")
 
     def summarize(self, mean_score: float) -> float:
         """The metric, from that average."""
@@ -111,22 +124,46 @@ class Task(ABC):
         """For each prediction, whether two outputs make the same one."""
         return output.argmax(-1) == other.argmax(-1)
 
-    # The harness calls the methods above through these three, which a wider task overrides.
+    # The harness calls the methods above through those below, which a wider task overrides.
 
     def read_outputs(self, outputs: Any) -> Any:
         """The `output` of the other methods, from all that a model returns, or from the list that a file gives."""
         return first_output(outputs)
 
+    def output_of(self, inputs: Any, outputs: Any) -> Any:
+        """`read_outputs`, for a task that needs the inputs as well."""
+        return self.read_outputs(outputs)
+
+    def needed_outputs(self, names: Sequence[str]) -> Sequence[str] | None:
+        """Those of the model's outputs that it reads, and that a file has by default. None keeps all."""
+        return None
+
+    def adapt_to(self, model: nn.Module) -> None:  # noqa: B027
+        """A run calls this once, with its float model."""
+
     def training_loss(self, model: Callable[..., Any], inputs: Any, targets: Any) -> tuple[Tensor, Any]:
         """The loss of one batch, in float32, and the `output` that a teacher's is compared with."""
         args, kwargs = split_inputs(inputs)
-        output = self.read_outputs(model(*args, **kwargs))
+        output = self.output_of(inputs, model(*args, **kwargs))
         with torch.autocast(tensors_in(output)[0].device.type, enabled=False):
             return self.loss(output, targets), output
 
     def new_metric(self, **options: Any) -> Metric:
-        """An empty metric, which is updated with `(output, targets)`. `options` are those of any `Metric`."""
+        """An empty metric, which is updated with `(output, targets)`. `options` are those of any `Metric`.
+
+        If it computes a dict, the key that `metric` names counts.
+        """
         return _MeanScore(self, **options)
+
+
+def overrides(task: Task, method: str) -> bool:
+    return getattr(type(task), method) is not getattr(Task, method)
+
+
+def require_complete(task: Task) -> None:
+    for simple, wide in (("loss", "training_loss"), ("scores", "new_metric")):
+        if not (overrides(task, simple) or overrides(task, wide)):
+            raise ConfigError(f"The task {type(task).__name__} needs a `{simple}` or a `{wide}` method.")
 
 
 def task_named(name: str) -> Task:

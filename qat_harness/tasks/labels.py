@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import torch.nn.functional as F
 from torch import Tensor
 
+from qat_harness.data.catalogue import IGNORED as IGNORED
 from qat_harness.errors import DataError
-
-IGNORED = -100  # the label that neither the loss nor the score counts
 
 
 def _without_ones(shape: Sequence[int]) -> list[int]:

@@ -1,5 +1,6 @@
 """The one loop that scores a model or a file on a split."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -12,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 from qat_harness.nn.calling import call, evaluating, tensors_in
 from qat_harness.nn.simulation import reusing_weights
 from qat_harness.tasks.base import Mean, Task
+from qat_harness.tasks.metrics import unsynced, value_of
 
 Predict = Callable[[Any], Any]  # from a batch's inputs to all the outputs
 
@@ -21,23 +23,48 @@ class Scored(NamedTuple):
     agreement: float | None
 
 
+class SelfScoring(Task):
+    """For a model that brings its own loop over a split."""
+
+    @abstractmethod
+    def run_split(self, model: nn.Module, predict: Predict, batches: Iterable[Any]) -> float:
+        """The metric of the model's own loop, with `predict` in the place of its network."""
+
+
 def _moved(value: Any, device: torch.device) -> Any:
     return tree_map_only(Tensor, lambda tensor: tensor.to(device), value)
 
 
-def score(task: Task, predict: Predict, batches: Iterable[Any], beside: Predict | None = None) -> Scored:
-    """The task's metric, and the share of the predictions on which `beside` agrees."""
-    metric, agreement = task.new_metric(sync_on_compute=False), Mean(sync_on_compute=False)
-    for inputs, targets in map(task.split, batches):
-        output = task.read_outputs(predict(inputs))
+def score(
+    task: Task, predict: Predict, batches: Iterable[Any], beside: Predict | None = None, model: nn.Module | None = None
+) -> Scored:
+    """The task's metric, and the share of the predictions on which `beside` agrees.
+
+    `model` is the one that `predict` stands for. Only a `SelfScoring` task needs it.
+    """
+    agreement = Mean(sync_on_compute=False)
+
+    def compared(inputs: Any) -> tuple[Any, Any]:
+        outputs = predict(inputs)
+        output = task.output_of(inputs, outputs)
         device = tensors_in(output)[0].device
         device = torch.device("cpu") if device.type == "mps" else device  # it has no float64
         output = _moved(output, device)
-        metric.to(device).update(output, _moved(targets, device))
         if beside is not None:
-            other = _moved(task.read_outputs(beside(inputs)), device)
-            agreement.update(task.agrees(output, other).cpu())
-    return Scored(float(metric.compute()), None if beside is None else float(agreement.compute()))
+            agreement.update(task.agrees(output, _moved(task.output_of(inputs, beside(inputs)), device)).cpu())
+        return outputs, output
+
+    if isinstance(task, SelfScoring):
+        assert model is not None
+        value = task.run_split(model, lambda inputs: compared(inputs)[0], batches)
+    else:
+        metric = unsynced(task.new_metric(sync_on_compute=False))
+        for inputs, targets in map(task.split, batches):
+            output = compared(inputs)[1]
+            device = tensors_in(output)[0].device
+            metric.to(device).update(output, _moved(targets, device))
+        value = value_of(metric, task)
+    return Scored(value, None if beside is None else float(agreement.compute()))
 
 
 @contextmanager
@@ -49,4 +76,4 @@ def predicting(model: nn.Module) -> Iterator[Predict]:
 
 def evaluate(model: nn.Module, batches: Iterable[Any], task: Task) -> float:
     with predicting(model) as predict:
-        return score(task, predict, batches).value
+        return score(task, predict, batches, model=model).value

@@ -3,6 +3,8 @@
 from qat_harness.tasks.base import Task as Task
 from qat_harness.tasks.causal_lm import CausalLM as CausalLM
 from qat_harness.tasks.classification import Classification as Classification
+from qat_harness.tasks.detection import Detection as Detection
+from qat_harness.tasks.segmentation import Segmentation as Segmentation
 from qat_harness.training.callbacks import Calibrate as Calibrate
 from qat_harness.training.callbacks import KeepMasks as KeepMasks
 from qat_harness.training.callbacks import LogAmax as LogAmax

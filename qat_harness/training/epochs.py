@@ -68,7 +68,7 @@ class _ValidationShare:
 
 
 def validation_batches(loader: Iterable[Any], trainer: pl.Trainer) -> Iterable[Any]:
-    """Each batch goes to one process. If they cannot all have one, each takes them all, which gives the same mean."""
+    """Each batch goes to one process. If they cannot all have one, each takes them all."""
     length = length_of(loader)
     if trainer.world_size == 1 or length is None or length < trainer.world_size:
         return loader

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pytorch_lightning as pl
@@ -16,6 +16,7 @@ from pytorch_lightning.plugins.environments import ClusterEnvironment, Lightning
 from torch import Tensor
 
 from qat_harness.errors import RunError
+from qat_harness.tasks.base import Task
 from qat_harness.training.epochs import TrainingEpochs, ends_epoch, validation_batches
 from qat_harness.training.module import QATModule
 from qat_harness.training.resuming import SaveEachEpoch, State, StateIO
@@ -33,14 +34,23 @@ class Outcome:
     best_state: dict[str, Any] | None = None
 
 
+class Trainee(NamedTuple):
+    """A LightningModule that trains `model`, and logs `{prefix}val_{task.metric}` after each epoch."""
+
+    module: pl.LightningModule
+    model: torch.nn.Module
+    task: Task
+    prefix: str
+
+
 def log_history(loggers: Iterable[Logger], history: Iterable[dict[str, Any]]) -> None:
     for logger, epoch in product(loggers, history):
         logger.log_metrics({key: value for key, value in epoch.items() if key != "step"}, epoch["step"])
 
 
 class _KeepBest(pl.Callback):
-    def __init__(self, module: QATModule, start_score: float | None) -> None:
-        self.module, self.outcome = module, Outcome()
+    def __init__(self, trainee: Trainee, start_score: float | None) -> None:
+        self.trainee, self.outcome = trainee, Outcome()
         if start_score is not None:
             self._consider(0, start_score)
 
@@ -52,10 +62,10 @@ class _KeepBest(pl.Callback):
 
     def _consider(self, epoch: int, score: float) -> None:
         best = self.outcome.best_score
-        sign = 1 if self.module.task.higher_is_better else -1
+        sign = 1 if self.trainee.task.higher_is_better else -1
         # Lightning logs in float32, and a tie goes to the later epoch.
         if best is None or math.isnan(best) or sign * np.float32(score) >= sign * np.float32(best):
-            state = copy.deepcopy(self.module.model.state_dict())
+            state = copy.deepcopy(self.trainee.model.state_dict())
             self.outcome = Outcome(self.outcome.history, epoch, score, state)
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -64,7 +74,7 @@ class _KeepBest(pl.Callback):
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
         self.outcome.history.append(metrics | {"step": trainer.global_step})
-        self._consider(trainer.current_epoch + 1, metrics[f"{self.module.prefix}val_{self.module.task.metric}"])
+        self._consider(trainer.current_epoch + 1, metrics[f"{self.trainee.prefix}val_{self.trainee.task.metric}"])
 
 
 class Divergence(RunError):
@@ -79,24 +89,25 @@ def _not_finite(model: torch.nn.Module) -> list[str]:
 class _Watch(pl.Callback):
     """Reports progress, and stops a run whose loss or weights are no longer numbers."""
 
-    def __init__(self, stage: str, progress: Callable[[int, float | None], None]) -> None:
-        self.stage, self.progress = stage, progress
+    def __init__(self, model: torch.nn.Module, stage: str, progress: Callable[[int, float | None], None]) -> None:
+        self.model, self.stage, self.progress = model, stage, progress
         self.unchecked: list[tuple[int, Tensor]] = []
         self.masks: list[str] = []  # tensors that hold an infinity from the start
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: Any) -> None:
-        self.masks = _not_finite(pl_module.model)
+        self.masks = _not_finite(self.model)
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: Any) -> None:
         """No loss follows the last step, and none depends on BatchNorm's running statistics."""
-        damaged = [name for name in _not_finite(pl_module.model) if name not in self.masks]
+        damaged = [name for name in _not_finite(self.model) if name not in self.masks]
         if trainer.strategy.reduce_boolean_decision(bool(damaged), all=False):
             name = damaged[0] if damaged else "A tensor"
             where = f"in the {self.stage} stage, by step {trainer.global_step}"
             raise Divergence(f"{name} became NaN or Inf {where}. Lower its lr.")
 
     def on_train_batch_end(self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self.unchecked.append((trainer.global_step, outputs["loss"]))
+        last = (outputs or {}).get("loss", torch.zeros((), device=pl_module.device))  # a user's step may return none
+        self.unchecked.append((trainer.global_step, last.float().mean()))
         if len(self.unchecked) == _STEPS_BETWEEN_CHECKS or ends_epoch(trainer, batch_idx):
             steps, losses = zip(*self.unchecked, strict=True)
             for step, loss in zip(steps, trainer.strategy.reduce(torch.stack(losses)).tolist(), strict=True):
@@ -108,7 +119,7 @@ class _Watch(pl.Callback):
 
 
 def fit(
-    module: QATModule,
+    trainee: Trainee,
     loaders: tuple[Iterable[Any], Iterable[Any]],
     *,
     stage: str,
@@ -125,9 +136,9 @@ def fit(
 
     It goes on from `state`, if given, and writes each new one to `state_path`.
     """
-    best = _KeepBest(module, start_score)
+    module, model, best = trainee.module, trainee.model, _KeepBest(trainee, start_score)
     trainer = pl.Trainer(
-        callbacks=[*callbacks, _Watch(stage, progress), best, SaveEachEpoch(state_path)],
+        callbacks=[*callbacks, _Watch(model, stage, progress), best, SaveEachEpoch(state_path)],
         enable_model_summary=False,
         enable_progress_bar=False,
         num_sanity_val_steps=0,
@@ -137,9 +148,12 @@ def fit(
         **trainer_options,
     )
     train = TrainingEpochs(loaders[0], seed, trainer)
-    val = validation_batches(loaders[1], trainer)
+    val = loaders[1]  # nothing says that a user's module merges its logs over ranks
+    if isinstance(module, QATModule):
+        val = validation_batches(val, trainer)
+        module.ranks_share_batches = val is not loaders[1]
     trainer.fit(module.train(), train, val, ckpt_path=None if state is None else state_path)
     assert best.outcome.best_state is not None
-    module.model.load_state_dict(best.outcome.best_state)
-    module.model.zero_grad()
+    model.load_state_dict(best.outcome.best_state)
+    model.zero_grad()
     return best.outcome

@@ -1,6 +1,7 @@
 """The LightningModule around a float, pruned or quantized model."""
 
 import math
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, Literal
 
@@ -12,8 +13,9 @@ from torch.utils.data import DistributedSampler
 
 from qat_harness.nn.calling import call, split_inputs, tensors_in
 from qat_harness.nn.slots import quantizers
-from qat_harness.tasks.base import Mean, Task
+from qat_harness.tasks.base import Mean, Task, overrides
 from qat_harness.tasks.classification import Agreement, Classification
+from qat_harness.tasks.metrics import merge_over_ranks, unsynced, value_of
 
 _DECAYS = {
     "constant": lambda done: 1.0,
@@ -39,12 +41,19 @@ def _real_samples(loader: Any, batch_idx: int, size: int) -> int:
     return max(0, min(size, own - batch_idx * batches.batch_size))
 
 
+def _first(count: int, value: Any) -> Any:
+    """The first samples of a batch's outputs or targets, be they stacked in tensors or listed one by one."""
+    if isinstance(value, list) and all(isinstance(each, Mapping) for each in value):
+        return value[:count]
+    return tree_map_only(Tensor, lambda tensor: tensor[:count] if tensor.ndim else tensor, value)
+
+
 class QATModule(pl.LightningModule):
     """Trains `model` on `task`. Quantize and prune it first: Lightning builds the optimizer before callbacks run.
 
     `warmup` is a share of all steps. Learned ranges get `amax_lr` and no weight decay. With a `teacher`, the share
     `distill` of the loss comes from imitating it. `compile` runs the training steps through `torch.compile`. Metrics
-    are logged as `{prefix}train_loss`, `{prefix}val_loss` and `{prefix}val_{task.metric}`.
+    are logged as `{prefix}train_loss`, `{prefix}val_{task.metric}` and, if the task has a `loss`, `{prefix}val_loss`.
 
     >>> model = qh.quantize(nn.Linear(16, 4), "int8_per_channel", torch.randn(8, 16))
     >>> loader = torch.utils.data.DataLoader([(torch.randn(16), label) for label in range(4)], batch_size=4)
@@ -81,7 +90,8 @@ class QATModule(pl.LightningModule):
         self._schedule = partial(_lr_factor, schedule, warmup)
         self._teachers = [] if teacher is None else [teacher]  # in a list, so that it is neither trained nor saved
         self._distill, self._temperature = distill, temperature
-        self._score, self._loss = self.task.new_metric(), Mean()
+        self._score, self._loss = unsynced(self.task.new_metric()), unsynced(Mean())
+        self.ranks_share_batches = True  # if not, each scores them all
         self._compiled = [torch.compile(model)] if compile else []
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -94,7 +104,7 @@ class QATModule(pl.LightningModule):
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         inputs, targets = self.task.split(batch)
         with torch.no_grad():
-            taught = [self.task.read_outputs(call(teacher, inputs)) for teacher in self._teachers]
+            taught = [self.task.output_of(inputs, call(teacher, inputs)) for teacher in self._teachers]
         if isinstance(self.task, Agreement):
             targets = taught[0].argmax(1)
         model = self._compiled[0] if self._compiled and self.training else self
@@ -110,12 +120,13 @@ class QATModule(pl.LightningModule):
         inputs, targets = self.task.split(batch)
         args, kwargs = split_inputs(inputs)
         with torch.autocast(self.device.type, enabled=False):  # the deployed model has no mixed precision
-            output = self.task.read_outputs(self(*args, **kwargs))
+            output = self.task.output_of(inputs, self(*args, **kwargs))
             size = len(tensors_in(output)[0])
             if (kept := _real_samples(loader, batch_idx, size)) < size:
-                output, targets = tree_map_only(Tensor, lambda tensor: tensor[:kept], (output, targets))
+                output, targets = _first(kept, output), _first(kept, targets)
             if kept:
                 self._score.update(output, targets)
+            if kept and overrides(self.task, "loss"):
                 self._loss.update(self.task.loss(output, targets).expand(kept))
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
@@ -125,8 +136,12 @@ class QATModule(pl.LightningModule):
         self._score_batch(batch, batch_idx, self.trainer.test_dataloaders)
 
     def _log_split(self, split: str) -> None:
-        self.log(f"{self.prefix}{split}_{self.task.metric}", float(self._score.compute()))
-        self.log(f"{self.prefix}{split}_loss", float(self._loss.compute()))
+        if self.trainer.world_size > 1 and self.ranks_share_batches:
+            merge_over_ranks(self._score)
+            merge_over_ranks(self._loss)
+        self.log(f"{self.prefix}{split}_{self.task.metric}", value_of(self._score, self.task))
+        if overrides(self.task, "loss"):
+            self.log(f"{self.prefix}{split}_loss", float(self._loss.compute()))
 
     def on_validation_epoch_start(self) -> None:
         self._score.reset()

@@ -29,7 +29,9 @@ class StateIO(CheckpointIO):
         self.state = state
 
     def save_checkpoint(self, checkpoint: State, path: Any, storage_options: Any = None) -> None:
-        write_tensors(checkpoint, path)
+        write_tensors(
+            {key: value for key, value in checkpoint.items() if key != "hyper_parameters"}, path
+        )  # any objects
 
     def load_checkpoint(self, *_: Any, **__: Any) -> State:
         assert self.state is not None

@@ -8,7 +8,8 @@ from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_v
 from qat_harness.errors import HarnessError, suggestion
 from qat_harness.methods import MethodKeys
 from qat_harness.pattern import Pattern
-from qat_harness.settings import Settings, one_of
+from qat_harness.pipeline.config.datasets import DATASET_KEYS, DATASET_TASKS, DatasetName
+from qat_harness.settings import Settings, Text, one_of
 from qat_harness.spec import NumBits, QuantConfig, check_roles
 from qat_harness.targets import exporter, exports, target_named
 from qat_harness.targets.base import ExportOptions, Target
@@ -16,8 +17,6 @@ from qat_harness.tasks import TASKS
 
 Positive = Annotated[int, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
-Text = Annotated[str, Field(coerce_numbers_to_str=True)]
-DatasetName = Literal["fashion_small", "fashion_mnist", "mnist", "cifar10", "cifar100", "image_folder", "text"]
 TaskName = Annotated[str, one_of(TASKS.keys)]
 ExportName = Annotated[str, one_of(exports)]
 
@@ -28,11 +27,20 @@ class Buildable(Settings):
     model_config = ConfigDict(extra="allow")
     target: str | None = Field(None, alias="_target_")
 
+    def _further_keys(self) -> type[Settings]:
+        """Those that only one of ours takes. They are no fields, so that a `_target_` may have arguments so named."""
+        return Settings
+
+    def own_keys(self) -> Any:
+        return self._further_keys().parse({} if self.target else self.model_extra)
+
     @model_validator(mode="after")
     def _extras_need_a_target(self) -> Self:
-        if self.target is None and self.model_extra:
-            key = next(iter(self.model_extra))
-            raise ValueError(f"unknown key {key!r}.{suggestion(key, type(self).model_fields)}")
+        known = [*type(self).model_fields, *self._further_keys().model_fields]
+        for key in self.model_extra or ():
+            if self.target is None and key not in known:
+                raise ValueError(f"unknown key {key!r}.{suggestion(key, known)}")
+        self.own_keys()
         return self
 
 
@@ -72,11 +80,26 @@ class DatasetConfig(Buildable):
             raise ValueError("it needs a `_target_` or a `name`")
         if self.target is None and self.root is None and self.name != "fashion_small":
             raise ValueError(f"say where the {self.name} files are with dataset.root=PATH")
+        if getattr(self.own_keys(), "square", False) and self.image_size is None:
+            raise ValueError("square needs the length of the side, as dataset.image_size")
         return self
+
+    def _further_keys(self) -> type[Settings]:
+        return DATASET_KEYS.get(str(self.name), Settings)
+
+
+class LoggedMetricKeys(Settings):
+    """Which of the values that a LightningModule logs is its score."""
+
+    monitor: Text | None = None
+    mode: Literal["min", "max"] | None = None
 
 
 class TaskConfig(Buildable):
     name: TaskName | None = None  # None: the data set's own
+
+    def _further_keys(self) -> type[Settings]:
+        return LoggedMetricKeys
 
 
 class Training(Settings):
@@ -214,6 +237,9 @@ class RunConfig(Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        wanted, own = self.task.name, DATASET_TASKS.get(str(self.dataset.name))
+        if self.dataset.target is None and wanted not in (None, own) and {wanted, own} & {"segmentation", "detection"}:
+            raise ValueError(f"task.name={wanted} cannot be scored on dataset={self.dataset.name}")
         if self.calibration.max_drop is not None and not self.quant.quantizes:
             raise ValueError("calibration.max_drop bounds what quantizing loses, but quant.enabled is false")
         for bits in self.sensitivity.choices if self.sensitivity.average_bits is not None else ():

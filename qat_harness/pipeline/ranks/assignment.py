@@ -1,9 +1,12 @@
 """What a training stage does, as plain data that every process of a run can carry out."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import pytorch_lightning as pl
 from pytorch_lightning.loggers import Logger
 from torch import nn
 
@@ -13,8 +16,10 @@ from qat_harness.pipeline.setup.callbacks import stage_callbacks
 from qat_harness.pipeline.setup.workbench import Workbench
 from qat_harness.pipeline.watching.progress import Advance
 from qat_harness.training.epochs import seed_all
-from qat_harness.training.fitting import Outcome, fit
+from qat_harness.training.fitting import Outcome, Trainee, fit
 from qat_harness.training.module import QATModule
+from qat_harness.training.own_module import trains_itself
+from qat_harness.training.own_training import StageLogs, compiled, distilling, network_of
 from qat_harness.training.resuming import State
 
 TRAINER_KEYS = {"precision", "gradient_clip_val", "accumulate_grad_batches", "limit_train_batches"}
@@ -31,10 +36,7 @@ class Assignment:
     state: State | None  # after the last finished epoch of an earlier try
     state_path: Path
 
-    def carry_out(
-        self, bench: Workbench, model: nn.Module, logger: Logger | bool, advance: Advance, **placement: Any
-    ) -> Outcome:
-        """`placement` holds the `Trainer`'s arguments that say which processes train."""
+    def _our_module(self, bench: Workbench, model: nn.Module) -> QATModule:
         config = bench.config
         options = self.recipe.model_dump(exclude={"epochs"})
         if self.stage == "qat":
@@ -43,19 +45,41 @@ class Assignment:
             options["teacher"] = bench.model(self.teacher)
         elif not bench.data.labelled:  # the starting model is the float model, and all that there is to learn from
             options = {"distill": 1.0} | options | {"teacher": bench.model()}
-        seed_all(self.calibration_seed)  # for callbacks that read batches as fitting starts; each epoch seeds itself
-        return fit(
-            QATModule(model, bench.task, prefix=f"{self.stage}/", compile=config.trainer.compile, **options),
-            (bench.data.train, bench.data.val),
-            stage=self.stage,
-            seed=self.seed,
-            start_score=self.start_score,
-            callbacks=stage_callbacks(config, self.stage, model, bench.data.calibration),
-            progress=advance,
-            state=self.state,
-            state_path=self.state_path,
-            max_epochs=self.recipe.epochs,
-            accelerator=bench.device.type,
-            logger=logger,
-            **config.trainer.model_dump(include=TRAINER_KEYS) | placement,
-        )
+        return QATModule(model, bench.task, prefix=f"{self.stage}/", compile=config.trainer.compile, **options)
+
+    @contextmanager
+    def _own_module(self, bench: Workbench, model: Any) -> Iterator[pl.LightningModule]:
+        qat = bench.config.qat
+        with ExitStack() as added:
+            if self.teacher is not None and qat.distill:
+                added.enter_context(
+                    distilling(model, bench.task, bench.model(self.teacher), qat.distill, qat.temperature)
+                )
+            if bench.config.trainer.compile:
+                added.enter_context(compiled(network_of(model, bench.task)))
+            yield model
+
+    def carry_out(
+        self, bench: Workbench, model: nn.Module, logger: Logger | bool, advance: Advance, **placement: Any
+    ) -> Outcome:
+        """`placement` holds the `Trainer`'s arguments that say which processes train."""
+        config, data, task, prefix = bench.config, bench.data, bench.task, f"{self.stage}/"
+        is_own = trains_itself(model) and data.labelled
+        callbacks = stage_callbacks(config, self.stage, model, data.calibration, task)
+        with self._own_module(bench, model) if is_own else nullcontext(self._our_module(bench, model)) as module:
+            seed_all(self.calibration_seed)  # for callbacks that read batches as fitting starts; epochs seed themselves
+            return fit(
+                Trainee(module, model, task, prefix),
+                (data.train, data.val),
+                stage=self.stage,
+                seed=self.seed,
+                start_score=self.start_score,
+                callbacks=[*callbacks, StageLogs(task, prefix, data.val)] if is_own else callbacks,
+                progress=advance,
+                state=self.state,
+                state_path=self.state_path,
+                max_epochs=self.recipe.epochs,
+                accelerator=bench.device.type,
+                logger=logger,
+                **config.trainer.model_dump(include=TRAINER_KEYS) | placement,
+            )

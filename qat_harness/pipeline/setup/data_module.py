@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from torch import Tensor
+
 from qat_harness.data.base import Data, digest
 from qat_harness.errors import DataError
 from qat_harness.nn.calling import tensors_in
@@ -61,8 +63,7 @@ def from_data_module(module: Any, task: Task, train_size: int | None, test_size:
         for loader in loaders.values():
             for batch in loader:
                 hashed = digest(hashed, *tensors_in(batch))
-                if counts_classes:
-                    labels = task.split(batch)[1]
+                if counts_classes and isinstance(labels := task.split(batch)[1], Tensor):
                     classes = max(classes or 0, int(labels.max()) + 1)
     fingerprint = digest(hashed if fingerprint is None else (fingerprint, len(example)))
     shape = tuple(example.shape[1:])

@@ -12,7 +12,7 @@ from qat_harness.models.recipe import Recipe, rebuild
 from qat_harness.pipeline.caching.origin import origin
 from qat_harness.pipeline.config.deploying import has_no_labels
 from qat_harness.pipeline.config.schema import RunConfig
-from qat_harness.pipeline.setup.components import build_model, new_model
+from qat_harness.pipeline.setup.components import build_model, model_task, new_model
 from qat_harness.pipeline.setup.workbench import Workbench
 from qat_harness.results import Result
 from qat_harness.tasks.base import Task
@@ -29,7 +29,7 @@ def _float_model(stored: Snapshot, was_labelled: bool, config: RunConfig, data: 
     if not data.labelled:
         return build_model(config, data, task)
     if stored["recipe"] is None:
-        model = new_model(config.model, data.shape, data.num_classes)
+        model = new_model(config.model, data.shape, data.num_classes, model_task(config, task))
     else:
         model = rebuild(Recipe.parse(stored["recipe"]))
     own = {key: stored["state"].get(key, tensor) for key, tensor in model.state_dict().items()}

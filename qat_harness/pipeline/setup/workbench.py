@@ -7,7 +7,7 @@ from typing import Any
 
 import hydra
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from qat_harness.checkpoint import Snapshot, restore
 from qat_harness.data.base import Data
@@ -19,13 +19,25 @@ from qat_harness.pipeline.caching.fingerprint import code_digest, state_digest
 from qat_harness.pipeline.config.schema import RunConfig, TrainerConfig
 from qat_harness.pipeline.ranks.launch import launched_ranks
 from qat_harness.pipeline.setup.callbacks import warn_of_idle_keys
-from qat_harness.pipeline.setup.components import build_data, build_model, build_task
+from qat_harness.pipeline.setup.components import build_model, build_task
+from qat_harness.pipeline.setup.datasets import build_data
+from qat_harness.pipeline.setup.outputs import Outputs
+from qat_harness.pipeline.setup.own_module import (
+    AnyLayout,
+    check_own_training,
+    logged_metric,
+    may_score_itself,
+    sparing_helpers,
+)
 from qat_harness.sparsity.masks import mask_plans, masked_weights
 from qat_harness.sparsity.prune import prune
-from qat_harness.targets.base import Subject
+from qat_harness.targets.base import ExportOptions, Subject
 from qat_harness.tasks.base import Task, first_output
 from qat_harness.tasks.classification import Agreement, Classification
+from qat_harness.tasks.detection import Detection
+from qat_harness.tasks.segmentation import Segmentation
 from qat_harness.training.epochs import seed_all
+from qat_harness.training.own_module import trains_itself
 from qat_harness.training.pseudo_labels import PseudoLabelled
 from qat_harness.transform.apply import quantize
 
@@ -49,17 +61,23 @@ def _device(trainer: TrainerConfig) -> torch.device:
     return torch.device(wanted[0])
 
 
-def _check_fit(model: nn.Module, data: Data, task: Task, inputs: Any) -> None:
+def _example_outputs(model: nn.Module, data: Data, inputs: Any) -> Any:
     try:
         with evaluating(model):
-            output = first_output(call(model, inputs))
+            return call(model, inputs)
     except Exception as error:
         raise ConfigError(
             f"The model fails on inputs of shape {data.shape}: {type(error).__name__}: {error}"
         ) from error
+
+
+def _check_fit(data: Data, task: Task, output: Tensor) -> None:
     if not data.labelled and (output.ndim < 2 or output.shape[1] < 2):
         raise ConfigError(f"Agreement needs a score for each class, but the model's output is {tuple(output.shape)}.")
-    if isinstance(task, Classification) and data.num_classes and output.shape[1:2] != (data.num_classes,):
+    if not data.num_classes:
+        return
+    is_misfit = isinstance(task, Classification | Segmentation) and output.shape[1:2] != (data.num_classes,)
+    if is_misfit or (isinstance(task, Detection) and output.shape[-1] - data.num_classes not in (0, 1)):
         raise ConfigError(
             f"The data set has {data.num_classes} classes, but the model's output is {tuple(output.shape)}."
         )
@@ -101,7 +119,7 @@ def _channels_last(model: nn.Module, inputs: Any) -> nn.Module:
     return changed
 
 
-def _try_settings(config: RunConfig, model: nn.Module, example: Any) -> None:
+def _try_settings(config: RunConfig, model: nn.Module, example: Any, options: ExportOptions) -> None:
     """Prunes and quantizes a copy of the model, so that a mistake in the settings costs no training."""
     trial = copied(model)
     if config.sparsity.pattern is not None:
@@ -111,7 +129,7 @@ def _try_settings(config: RunConfig, model: nn.Module, example: Any) -> None:
             raise ConfigError(f"sparsity would prune no layer ({reasons}). See sparsity.aligned and .include.")
     quantized = quantize(trial, config.quant, example)
     chosen_methods(quantized, config.calibration.method_keys())
-    _warn_of_no_file(config, Subject(quantized, example, lambda: copied(model), config.deploy))
+    _warn_of_no_file(config, Subject(quantized, example, lambda: copied(model), options))
     warn_of_idle_keys(config, quantized)
 
 
@@ -153,6 +171,7 @@ class Workbench:
     start: nn.Module
     example: Any  # one batch of inputs
     context: dict[str, Any]  # what every stage's result depends on, beside its settings
+    outputs: Outputs
 
     @classmethod
     def prepare(
@@ -164,21 +183,30 @@ class Workbench:
         device = _device(config.trainer)
         task = build_task(config)
         seed_all(0)
-        data = build_data(config, task)
+        is_open = may_score_itself(config) and type(task) is Classification
+        data = build_data(config, AnyLayout() if is_open else task)
         if not data.labelled:
             config, task = _without_float_training(config), Agreement()
         if config.qat.distill is None:
             config = config.model_copy(update={"qat": config.qat.changed(distill=0.0 if data.labelled else 1.0)})
         seed_all(0)
-        example = task.split(next(iter(data.calibration)))[0]
+        first_batch = next(iter(data.calibration))
         seed_all(config.seed)
         model = build(config, data, task)
-        _check_fit(model, data, task, example)
+        task = (logged_metric(config, model, first_batch) if data.labelled else None) or task
+        task.adapt_to(model)
+        example = task.split(first_batch)[0]
+        returned = _example_outputs(model, data, example)
+        _check_fit(data, task, first_output(returned))
+        outputs = Outputs.choose(Subject(model, example, lambda: copied(model), config.deploy), returned, task, data)
+        if trains_itself(model) and data.labelled:
+            check_own_training(config, model)
+            config = sparing_helpers(config, model, example)
         if config.trainer.channels_last:
             model = _channels_last(model, example)
         if not data.labelled:
             data = _labelled_by(model, data, device)
-        _try_settings(config, model, example)
+        _try_settings(config, model, example, outputs.options)
 
         context = {
             "data": data.fingerprint,
@@ -186,7 +214,7 @@ class Workbench:
             "code": _code(config, model, task),
             "machine": [torch.__version__, device.type, config.trainer.channels_last],
         }
-        return cls(config, data, task, device, model, example, context)
+        return cls(config, data, task, device, model, example, context, outputs)
 
     def model(self, stored: Snapshot | None = None) -> nn.Module:
         """A new model on the device: the starting one, or a stage's."""
@@ -194,4 +222,4 @@ class Workbench:
         return (model if stored is None else restore(stored, model)).to(self.device)
 
     def subject(self, model: nn.Module) -> Subject:
-        return Subject(model, self.example, self.model, self.config.deploy)
+        return Subject(model, self.example, self.model, self.outputs.options)

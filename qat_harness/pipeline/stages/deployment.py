@@ -40,11 +40,12 @@ def latencies(runs: list[Run], example: Any) -> list[float]:
 
 
 def _scores(bench: Workbench, target: Target, subject: Subject, path: Path) -> dict[str, Any]:
-    file = target.open(subject, path)
+    file = bench.outputs.named(target.open(subject, path))
     with predicting(subject.model) as simulation:
-        test, agreement = score(bench.task, file, bench.data.test, beside=simulation)
+        test, agreement = score(bench.task, file, bench.data.test, simulation, subject.model)
     assert agreement is not None
-    found: dict[str, Any] = {"val": score(bench.task, file, bench.data.val).value, "test": test, "agreement": agreement}
+    val = score(bench.task, file, bench.data.val, model=subject.model).value
+    found: dict[str, Any] = {"val": val, "test": test, "agreement": agreement}
     disagrees = agreement < _LEAST_AGREEMENT
     sentences = [f"Only {agreement:.2%} of the predictions agree with the simulation."] if disagrees else []
     if where := target.disagreement(subject, path, always=disagrees):
@@ -89,7 +90,7 @@ def _deploy(
     }
     details = target.details(subject)
     is_stand_in = "stands_in_for" in details  # its speed says nothing of the runtime that the file is for
-    return scores | sizes | ({} if is_stand_in else speed) | details
+    return scores | sizes | ({} if is_stand_in else speed) | details | bench.outputs.description
 
 
 def deploy(bench: Workbench, model: nn.Module, baseline: Baseline, folder: Path, bars: Bars) -> dict[str, Any]:

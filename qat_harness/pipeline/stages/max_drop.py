@@ -75,7 +75,8 @@ class _Trial:
         try:
             if self.file is None:
                 return self.simulated
-            return score(self.bench.task, self.file(None), self.bench.data.val).value
+            file = self.bench.outputs.named(self.file(None))
+            return score(self.bench.task, file, self.bench.data.val, model=self.model).value
         except Exception as error:
             failure = export_failure({name: {"error": error_text(error)}})
             raise ExportError(f"calibration.max_drop cannot check its bound. {failure}") from error

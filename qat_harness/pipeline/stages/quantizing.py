@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any
 
 import pandas as pd
+from torch import nn
 
 from qat_harness.analysis.sensitivity import sensitivity
 from qat_harness.calibration.collecting import SlotStatistics, observed_axes
@@ -14,6 +15,7 @@ from qat_harness.calibration.statistics import Statistics
 from qat_harness.data.base import digest
 from qat_harness.errors import HarnessWarning
 from qat_harness.methods.driver import Calibration, Gather
+from qat_harness.nn.calling import call
 from qat_harness.pipeline.caching.cache import Artifact
 from qat_harness.pipeline.stages.runner import Stage, Stages
 from qat_harness.spec import QuantConfig
@@ -63,6 +65,7 @@ class Quantizing:
         bench = self.stages.bench
         model = quantize(bench.model(self.source["model"]), quant, bench.example)
         calibration = Calibration(model, self.batches, None, method_keys)
+        calibration.sample.select = bench.outputs.needed
         calibration.observe(cache=lambda gather: self._statistics(calibration, gather))
         return calibration
 
@@ -93,9 +96,13 @@ class Quantizing:
         calibration = self._observed(quant, {})
         batches = _Inputs(self.stages, "sensitivity", self.stages.config.sensitivity.batches)
 
+        def needed_outputs(model: nn.Module, inputs: Any) -> Any:
+            return self.stages.bench.outputs.needed(call(model, inputs))
+
         def make(*_: Any) -> Artifact:
             calibration.fit()
-            return {"rows": sensitivity(calibration.model, batches, num_bits=num_bits).to_dict("records")}
+            table = sensitivity(calibration.model, batches, needed_outputs, num_bits=num_bits)
+            return {"rows": table.to_dict("records")}
 
         inputs = self._inputs(calibration) | {"num_bits": num_bits}
         return pd.DataFrame(self.stages.run("sensitivity", inputs, make, quant)["rows"])

@@ -29,15 +29,15 @@ from qat_harness.training.resuming import read_state
 
 # Raise a stage's version when a change to the code changes what it makes.
 VERSIONS = {
-    "float": 1,
-    "sparse": 2,
-    "control": 1,
-    "statistics": 4,
-    "max_drop": 3,
-    "ptq": 4,
-    "qat": 4,
+    "float": 2,
+    "sparse": 3,
+    "control": 2,
+    "statistics": 5,
+    "max_drop": 4,
+    "ptq": 5,
+    "qat": 5,
     "float_export": 2,
-    "sensitivity": 4,
+    "sensitivity": 5,
 }
 
 

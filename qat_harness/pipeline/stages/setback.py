@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from qat_harness.pipeline.setup.workbench import Workbench
 from qat_harness.report import wording
-from qat_harness.tasks.base import Task
+from qat_harness.tasks.base import Task, overrides
 from qat_harness.tasks.scoring import evaluate, predicting
 from qat_harness.training.fitting import Outcome
 
@@ -25,10 +25,12 @@ class Start(NamedTuple):
 
 def measured_start(bench: Workbench, model: nn.Module) -> Start:
     task, losses = bench.task, []
+    if not overrides(task, "loss"):
+        return Start(evaluate(model, bench.data.val, task))
     with predicting(model) as predict:
         for inputs, targets in map(task.split, bench.data.val):
             on_device = tree_map_only(Tensor, lambda tensor: tensor.to(bench.device), targets)
-            losses.append(float(task.loss(task.read_outputs(predict(inputs)), on_device)))
+            losses.append(float(task.loss(task.output_of(inputs, predict(inputs)), on_device)))
     return Start(evaluate(model, bench.data.val, task), float(np.mean(losses)))
 
 
@@ -43,6 +45,8 @@ def _no_gain(stage: str, task: Task, start: Start, outcome: Outcome) -> str | No
 
 
 def _divergence(stage: str, start: Start, outcome: Outcome) -> str | None:
+    if f"{stage}/val_loss" not in outcome.history[-1]:  # the model computes its loss only in training
+        return None
     *earlier, last = (epoch[f"{stage}/val_loss"] for epoch in outcome.history)
     lowest = min([start.loss, *earlier])
     if not 0 < lowest < math.inf or last <= _DIVERGED * lowest:
