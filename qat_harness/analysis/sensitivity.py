@@ -127,9 +127,9 @@ def sensitivity(
     Where the target quantizes more, a convolution has a third row for its `output`, and each quantized `operation` has
     one under the name that a rule can match.
 
-    `sqnr_db` is the signal-to-noise ratio of the quantized tensor. `output_change` is the error in the model's output, as a
-    share of its norm; of several outputs, the worst. With `num_bits`, each weight gets a row for each of those widths, as `choose_bits`
-    needs. It runs the batches once for each row.
+    `sqnr_db` is the signal-to-noise ratio of the quantized tensor. `output_change` is the error in the model's output,
+    as a share of its norm; of several outputs, the worst. With `num_bits`, each weight gets a row for each of those
+    widths, as `choose_bits` needs. It runs the batches once for each row.
 
     >>> x = torch.randn(8, 16)
     >>> model = qh.calibrate(qh.quantize(nn.Sequential(nn.Linear(16, 4)), "int8_per_channel", x), [x])

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from qat_harness.calibration import ranks
+from qat_harness.models.one_stage import is_one_stage
 from qat_harness.nn.calling import Forward, call, evaluating, map_tensors, tensors_in
 from qat_harness.nn.slots import bypassed
 
@@ -70,7 +71,8 @@ class Sample:
     def outputs(self, model: nn.Module, batch: Any) -> list[Tensor]:
         """The model's floating-point results, also where `forward` does not hand them back."""
         returned: list[Any] = []
-        with model.register_forward_hook(lambda _, __, output: returned.append(output)):
+        judged = model.get_submodule("head") if is_one_stage(model) else model  # NMS keeps other boxes at any change
+        with judged.register_forward_hook(lambda _, __, output: returned.append(output)):
             handed_back = (self.forward or call)(model, batch)
         counted = list(map(self.select, returned or [handed_back]))
         return [each for each in tensors_in(counted) if each.is_floating_point() and each.numel()]

@@ -91,7 +91,7 @@ def _identity(sample: BoxedImage | MaskedImage) -> str:
     stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     if isinstance(sample, MaskedImage):
         return base.digest(stamps, replace(sample, path=None, mask=None))  # type: ignore[arg-type]
-    return base.digest(stamps, *map(torch.from_numpy, (sample.boxes, sample.labels, sample.crowd)))
+    return base.digest(stamps, sample.boxes.tolist(), sample.labels.tolist(), sample.crowd.tolist())
 
 
 def whole_image_data(splits: Sequence[list[Any]], sampling: Sampling, pixels: Pixels, outputs: Sequence[int]) -> Data:

@@ -64,7 +64,7 @@ def _settings(name: str, config: Any, task: str | None, num_classes: int | None)
 def model(
     name: str, task: str | None, num_classes: int | None, pretrained: bool, options: Options
 ) -> tuple[nn.Module, Options]:
-    """With no task, a causal language model if there are no classes, else an image classifier. And its configuration."""
+    """The model and its configuration. With no task, it is an image classifier or, with no classes, predicts tokens."""
     config = huggingface_config(name)
     with fetching(name):
         if unknown := [key for key in options if not hasattr(config, key)]:

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,7 +22,13 @@ def _detection_module() -> Any:
 
 def is_one_stage(model: nn.Module) -> bool:
     known = _detection_module()
-    return known is not None and isinstance(model, known.RetinaNet | known.FCOS | known.SSD)
+    return known is not None and isinstance(model, known.RetinaNet | known.FCOS | known.ssd.SSD)
+
+
+def stacked(images: Sequence[Tensor]) -> Tensor:
+    """Padded on the right and below."""
+    height, width = (max(each.shape[axis] for each in images) for axis in (-2, -1))
+    return torch.stack([F.pad(each, (0, width - each.shape[-1], 0, height - each.shape[-2])) for each in images])
 
 
 def _feature_list(features: Any) -> list[Tensor]:
@@ -62,7 +69,7 @@ class Heads(nn.Module):
         for name, values in (("mean", transform.image_mean), ("std", transform.image_std)):
             self.register_buffer(name, torch.tensor(values)[:, None, None], persistent=False)
         self.kind, self.multiple = type(detector).__name__, transform.size_divisible
-        self.has_background = isinstance(detector, _detection_module().SSD)  # whose classes share a softmax
+        self.has_background = isinstance(detector, _detection_module().ssd.SSD)  # whose classes share a softmax
         self.resizing = SimpleNamespace(
             shortest=transform.min_size[-1], longest=transform.max_size, fixed=transform.fixed_size
         )
@@ -70,6 +77,13 @@ class Heads(nn.Module):
         self._outline: list[nn.Module] = []  # the backbone without its values
         self._feature_sizes: dict[Size, list[Size]] = {}
         self.train(detector.training)
+
+    @property
+    def decoding(self) -> str:
+        return (
+            "It takes resized RGB images from 0 to 1, and gives a row for each anchor. Anchors, box decoding and NMS "
+            f"stay outside, as in torchvision's {self.kind}."
+        )
 
     def _padded(self, height: int, width: int) -> Size:
         rows, columns = ((side + self.multiple - 1) // self.multiple * self.multiple for side in (height, width))

@@ -15,7 +15,7 @@ def _conv(inputs: int, outputs: int, size: int) -> nn.Module:
 
 
 class PyramidSegmenter(nn.Module):
-    """The backbone gives feature maps with these `channels`, the finest first. The logits have the finest one's size."""
+    """The backbone gives feature maps with these `channels`, the finest first. The logits have that one's size."""
 
     def __init__(self, backbone: nn.Module, channels: Sequence[int], num_classes: int, width: int = 64) -> None:
         super().__init__()

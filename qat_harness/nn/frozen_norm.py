@@ -29,7 +29,7 @@ def _result(module: nn.Module, x: Tensor, tensors: dict[str, Tensor], training: 
 def frozen_eps(module: nn.Module) -> float | None:
     """The eps with which it computes what an eval-mode BatchNorm2d does, in both modes. None if it does anything else.
 
-    No two libraries share a class for this, and some keep their eps in a local variable. So it is measured.
+    No two libraries share a class for this, and some keep their eps in a local variable. So it is tried out.
     """
     if not looks_frozen(module):
         return None
@@ -40,13 +40,14 @@ def frozen_eps(module: nn.Module) -> float | None:
     try:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             unit = dict(zip(_TENSORS, (ones, zeros, zeros, zeros), strict=True))
-            eps = float(f"{float(_result(module, torch.ones_like(x), unit, False).max()) ** -2:.3g}")
+            measured = float(f"{float(_result(module, torch.ones_like(x), unit, False).max()) ** -2:.3g}")
+            eps = float(getattr(module, "eps", measured))
             tensors = dict(zip(_TENSORS, (weight, bias, mean, variance), strict=True))
             wanted = _normalized(x, tensors, eps)
             is_norm = all(_result(module, x, tensors, mode).allclose(wanted, 1e-4, 1e-4) for mode in (False, True))
     except Exception:  # its code may refuse the probe in any way
         return None
-    return eps if is_norm and getattr(module, "eps", eps) == eps else None
+    return eps if is_norm else None
 
 
 def _normalized(x: Tensor, tensors: dict[str, Tensor], eps: float) -> Tensor:

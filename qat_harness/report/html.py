@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from qat_harness.analysis.comparison import labels, summarize, varying
 from qat_harness.analysis.files import by_file
 from qat_harness.files import write_text
+from qat_harness.report import wording
 from qat_harness.report.file_plots import files_figure
 from qat_harness.report.plots import amax_figure, histograms_figure, sensitivity_figure
 from qat_harness.report.sweep_plots import bits_figure, pareto_figure
@@ -29,12 +30,16 @@ from qat_harness.results import FILE, read_result
 _MOST_DETAILS = 3
 
 
+def _embedded(png: bytes) -> str:
+    return f"data:image/png;base64,{base64.b64encode(png).decode()}"
+
+
 def _image(figure: Figure | None) -> str | None:
     if figure is None:
         return None
     png = io.BytesIO()
     figure.savefig(png, format="png", dpi=100)
-    return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+    return _embedded(png.getvalue())
 
 
 def _details(runs: pd.DataFrame, summary: pd.DataFrame) -> list[dict[str, Any]]:
@@ -47,10 +52,12 @@ def _details(runs: pd.DataFrame, summary: pd.DataFrame) -> list[dict[str, Any]]:
     picks = {round(at * (len(quantized) - 1) / (_MOST_DETAILS - 1)) for at in range(_MOST_DETAILS)}
     details = []
     for number, row in quantized.iloc[sorted(picks)].iterrows():
-        result = read_result(Path(folders[row["setting"], row["source"]], FILE))
+        folder = Path(folders[row["setting"], row["source"]])
+        result, differences = read_result(folder / FILE), folder / "plots" / "differences.png"
         amax, histograms = result.get("amax"), result.get("histograms")
         if amax:
             figures = {
+                "differences": differences.is_file() and _embedded(differences.read_bytes()),
                 "amax": _image(amax_figure(amax)),
                 "sensitivity": result.get("sensitivity") and _image(sensitivity_figure(result["sensitivity"])),
                 "histograms": histograms and _image(histograms_figure(histograms)),
@@ -82,7 +89,7 @@ def _files(metric: str, runs: pd.DataFrame, summary: pd.DataFrame) -> dict[str, 
 def _section(metric: str, runs: pd.DataFrame) -> dict[str, Any]:
     summary = summarize(runs)
     return {
-        "metric": metric,
+        "metric": wording.heading(metric),
         "caption": caption(summary),
         "table": _table(cells(summary), summary["warnings"]),
         "files": _files(metric, runs, summary),

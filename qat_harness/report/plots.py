@@ -64,7 +64,7 @@ def stages_figure(result: Result) -> Figure:
     axes.set(
         xlim=(-0.5, len(ticks) - 0.5),
         ylabel=literal(wording.axis_label(metric)),
-        title=literal(f"{metric.capitalize() if metric.islower() else metric} by stage; dashed is the control"),
+        title=literal(f"{wording.heading(metric)} by stage; dashed is the control"),
     )
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
     return figure

@@ -9,6 +9,11 @@ def is_fraction(metric: str) -> bool:
     return metric in _FRACTIONS
 
 
+def heading(metric: str) -> str:
+    """At the start of a title. A name such as mIoU keeps its own case."""
+    return metric.capitalize() if metric.islower() else metric
+
+
 def source(name: str) -> str:
     """Where a score comes from."""
     return name if name == SIMULATED else f"{name} file"

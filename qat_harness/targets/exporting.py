@@ -6,19 +6,36 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from torch import nn
+from torch import Tensor, nn
 
 from qat_harness.errors import ConfigError, HarnessWarning, suggestion
 from qat_harness.files import PathLike
-from qat_harness.nn.calling import uncompiled
+from qat_harness.models.one_stage import Heads, is_one_stage, stacked
+from qat_harness.nn.calling import evaluating, tensors_in, uncompiled
 from qat_harness.targets import UNPLACED, exporter, exports
 from qat_harness.targets.base import ExportOptions, Subject
 from qat_harness.targets.onnx.target import OnnxTarget
+from qat_harness.targets.traced import TracedTarget
 from qat_harness.transform.apply import plan_of
+from qat_harness.transform.fit import fitting
 
 
 def _cannot_build() -> NoReturn:
     raise ConfigError("qh.export has only the quantized model, and cannot build a float one.")
+
+
+def _up_to_head(detector: nn.Module, example_inputs: Any) -> tuple[nn.Module, Tensor]:
+    """The part of a torchvision detector that a file can hold, and its example."""
+    heads, plan = Heads(detector), plan_of(fitting(detector))
+    if plan is not None:
+        inside = [site for site in plan.sites if site.owner.partition(".")[0] in ("backbone", "head")]
+        vars(heads)["_quant_plan"] = plan.changed(sites=inside)
+    images = [each for given in tensors_in(example_inputs) for each in given.reshape(-1, *given.shape[-3:])]
+    example = stacked([heads.resized(image) for image in images])
+    with evaluating(heads):
+        names = ", ".join(heads(example))
+    warnings.warn(f"The file of this {heads.kind} gives {names}. {heads.decoding}", HarnessWarning, stacklevel=4)
+    return heads, example
 
 
 def _export(model: nn.Module, example_inputs: Any, path: Path, name: str, options: ExportOptions) -> Path:
@@ -26,6 +43,8 @@ def _export(model: nn.Module, example_inputs: Any, path: Path, name: str, option
     plan = plan_of(model)
     target = exporter(name, UNPLACED if plan is None else plan.target)
     target.require_runtime()
+    if is_one_stage(model) and isinstance(target, TracedTarget):
+        model, example_inputs = _up_to_head(model, example_inputs)
     subject = Subject(model, example_inputs, _cannot_build, options)
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as folder:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from torchmetrics import Metric
 
 from qat_harness.errors import ConfigError, DataError
 from qat_harness.models.libraries import library
-from qat_harness.models.one_stage import Boxes
+from qat_harness.models.one_stage import Boxes, stacked
 from qat_harness.tasks.detectors import Detector, Raw, detector_of, image_sizes
 from qat_harness.tasks.pictured import Drawing, Pictured
 
@@ -35,7 +36,12 @@ def _mean_average_precision(decode: Callable[[Output], Boxes], **options: Any) -
             value = super().compute()["map"]
             return value.where(value >= 0, math.nan)  # -1 stands for a split with no object
 
-    metric = OfOutputs(**options)
+    # pycocotools' own. torchmetrics makes them in float32, so that a recall of 2 in 5 falls short of 0.4.
+    thresholds: dict[str, Any] = {
+        "iou_thresholds": np.linspace(0.5, 0.95, 10).tolist(),
+        "rec_thresholds": np.linspace(0, 1, 101).tolist(),
+    }
+    metric = OfOutputs(**thresholds, **options)
     metric.warn_on_many_detections = False  # the best 100 of an image count
     return metric
 
@@ -54,16 +60,11 @@ def _confident(found: Drawing) -> Drawing:
 
 
 def _overlaps(found: Drawing, others: Drawing) -> Tensor:
-    """For each confident detection, its overlap with the nearest of `others` of its class and at least half its score."""
+    """Each confident detection's overlap with the nearest of `others` of its class and at least half its score."""
     own = _confident(found)
     overlap = library("torchvision").ops.box_iou(own["boxes"], others["boxes"]).nan_to_num(1)
     is_alike = (own["labels"][:, None] == others["labels"]) & (others["scores"] >= own["scores"][:, None] / 2)
     return F.pad(overlap * is_alike, (0, 1)).amax(1)
-
-
-def _stacked(images: Sequence[Tensor]) -> Tensor:
-    height, width = (max(each.shape[axis] for each in images) for axis in (-2, -1))
-    return torch.stack([F.pad(each, (0, width - each.shape[-1], 0, height - each.shape[-2])) for each in images])
 
 
 class Detection(Pictured):
@@ -94,7 +95,7 @@ class Detection(Pictured):
         if not isinstance(targets, list | tuple) or not all({"boxes", "labels"} <= set(each) for each in targets):
             raise DataError("Detection needs a list of targets, with a dict of `boxes` and `labels` for each image.")
         is_listed = isinstance(inputs, list | tuple) and all(each.ndim == 3 for each in inputs)
-        return _stacked(inputs) if is_listed else inputs, list(targets)
+        return stacked(inputs) if is_listed else inputs, list(targets)
 
     def needed_outputs(self, names: Sequence[str]) -> Sequence[str]:
         return [name for name in names if name in self.detector.outputs]

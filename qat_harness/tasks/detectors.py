@@ -61,11 +61,7 @@ class Torchvision(Detector):
     outputs = "cls_logits", "bbox_regression", "bbox_ctrness"
 
     def __init__(self, model: Heads) -> None:
-        self.model = model
-        self.decoding = (
-            "It takes RGB from 0 to 1, and gives a row for each anchor. Anchors, box decoding and NMS stay outside, "
-            f"as in torchvision's {model.kind}."
-        )
+        self.model, self.decoding = model, model.decoding
 
     def background(self, logits: Tensor) -> int | None:
         return 0 if self.model.has_background else None

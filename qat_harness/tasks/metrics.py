@@ -1,5 +1,6 @@
 """A task's metric: its value, and its state merged over ranks."""
 
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ def merge_over_ranks(metric: Metric) -> None:
     for part in _parts(metric):
         states: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(states, tree_map_only(Tensor, Tensor.cpu, part.metric_state))
-        states = tree_map_only(Tensor, lambda tensor, device=part.device: tensor.to(device), states)
+        states = tree_map_only(Tensor, methodcaller("to", part.device), states)
         for name, reduce in part._reductions.items():
             shares = [state[name] for state in states]
             if all(isinstance(share, list) for share in shares):

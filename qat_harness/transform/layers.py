@@ -72,10 +72,12 @@ def _folded_norm(layer: Layer, modules: dict[str, nn.Module], choices: dict[str,
     after = [node.outputs[0].only_consumer for node in layer.calls if node.op.startswith("conv")]
     names = {node.module if node is not None and node.op == "batch_norm" else None for node in after}
     name = names.pop() if len(names) == 1 else None
-    if name is None or not layer.weight.enabled or choices[name].enabled or len(graph.entered[name]) != len(after):
+    if name is None or not layer.weight.enabled or len(graph.entered[name]) != len(after):
         return None
     norm = modules[name]
-    return name if is_foldable(norm) and (isinstance(norm, BatchNorm) or frozen_eps(norm) is not None) else None
+    if isinstance(norm, BatchNorm):
+        return name if is_foldable(norm) and not choices[name].enabled else None
+    return None if frozen_eps(norm) is None else name
 
 
 def _require_runnable(layers: dict[str, Layer], target: TargetRules) -> None:

@@ -71,11 +71,11 @@ def _with_head(data: Data, head: KeptHead, classes: Sequence[str], labels: Seque
     return replace(data, num_classes=head.size, class_names=tuple(names))
 
 
-def _labels_of(config: RunConfig, task: Task, probe: nn.Module | None = None) -> list[str]:
+def _labels_of(config: RunConfig, task: Task, probe: Any) -> list[str]:
     """Those of the head that the run starts from."""
     if config.model.target is not None and probe is not None and is_huggingface(probe):
-        known = probe.config.id2label  # type: ignore[union-attr]
-        return [] if known[0] == "LABEL_0" else [known[at] for at in sorted(known)]  # type: ignore[index]
+        known = probe.config.id2label
+        return [] if known[0] == "LABEL_0" else [known[at] for at in sorted(known)]
     return pretrained_labels(config.model, model_task(config, task)) or []
 
 

@@ -1,5 +1,6 @@
 """Which of the model's outputs a run's files have, and which of them its task reads."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,7 @@ from qat_harness.tasks.scoring import Predict, SelfScoring
 @dataclass(frozen=True)
 class Outputs:
     names: list[str]  # of all that the model returns
-    read: list[str] | None  # by the task; None if it does not say
+    read: Sequence[str] | None  # by the task; None if it does not say
     options: ExportOptions  # the config's, with what it leaves unset chosen for the task and the data
     description: dict[str, Any]  # for `result.json`, if the files lack an output or the task says what they mean
 
@@ -42,7 +43,7 @@ class Outputs:
             description["outputs"] = [{"name": name, "shape": list(each.shape)} for name, each in kept.items()]
         if isinstance(task, Detection):
             description["decoding"] = task.detector.decoding
-        return cls(names, read and list(read), options, description)
+        return cls(names, read, options, description)
 
     def needed(self, returned: Any) -> Any:
         """Of what the model has returned, that by which it is judged."""
