@@ -31,6 +31,15 @@ class Block:
     calls: list[Call]  # on all batches, with the inputs that the blocks before it now give
     float_calls: list[Call]  # the same in the float model, with its own weights
 
+    def has_inputs_of(self, other: "Block") -> bool:
+        """Whether both are Linear layers that are given the very same tensors, and round them alike."""
+        own, others = (each.runner.layer.input_quantizer for each in (self, other))
+        round_alike = own is others or all(not each.enabled and each.pre_quant_scale is None for each in (own, others))
+        are_linear = self.runner.layer.weight.ndim == other.runner.layer.weight.ndim == 2
+        return (
+            round_alike and are_linear and [id(each.x) for each in self.calls] == [id(each.x) for each in other.calls]
+        )
+
 
 class _Abandoned(BaseException):
     """Ends a pass, through any `except Exception` in the model."""

@@ -27,6 +27,8 @@ class Codec(ABC):
 
     float_type: str | None = None  # the name in `ml_dtypes` of codes that are floats, if plain scales decode them
 
+    scales_by_extremes = True  # so that no other element has a say in a scale
+
     def __init__(self, spec: QuantSpec, is_weight: bool = False, channel_axis: int = -1) -> None:
         self.spec = spec
         self.granularity = Granularity.of(spec, is_weight, channel_axis)
@@ -40,13 +42,24 @@ class Codec(ABC):
         high = torch.maximum(high, -low)
         return -high, high
 
+    def grid(self, amin: Tensor | None, amax: Tensor, gain: Tensor | None = None) -> Grid:
+        """That of a range, which training may have learned to widen by a `gain`."""
+        grid = grid_for(self.spec, amax, amin)
+        return grid if gain is None else grid._replace(scale=grid.scale * gain)
+
     def fit(self, x: Tensor) -> Grid:
         """The grid that a dynamic quantizer takes from `x` itself."""
-        amin, amax = self.extremes(x)
-        return grid_for(self.spec, amax, amin)
+        return self.grid(*self.extremes(x))
+
+    def bounds(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Within these, the elements of `x` can move and leave its scales as they are. They broadcast against it."""
+        if not self.spec.dynamic:
+            return x.new_tensor(-torch.inf), x.new_tensor(torch.inf)
+        least, most = (self.granularity.spread(end, x) for end in self.extremes(x))
+        return least, most
 
     def spread(self, grid: Grid, x: Tensor) -> Grid:
-        """`grid` as `encode` and `decode` take it for `x`."""
+        """`grid` as `encode` and `decode` take it: its tensors broadcast against `x`."""
         if self.granularity.axis is None:
             return grid
         zero_point = None if grid.zero_point is None else self.granularity.spread(grid.zero_point, x)

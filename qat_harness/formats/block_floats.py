@@ -18,9 +18,12 @@ class MxFp8(Codec):
         """`x` as `(..., blocks, block_size)`."""
         return Granularity(x.ndim - 1, self.block_size).rows(x.movedim(self.input_axis, -1))
 
-    def _joined(self, blocks: Tensor, like: Tensor) -> Tensor:
-        """Undoes `_blocks`."""
-        return blocks.flatten(-2)[..., : like.shape[self.input_axis]].movedim(-1, self.input_axis)
+    def _block_amax(self, x: Tensor) -> Tensor:
+        return self._blocks(x.float()).abs().amax(-1)
+
+    def _for_elements(self, by_block: Tensor, like: Tensor) -> Tensor:
+        repeated = by_block.repeat_interleave(self.block_size, -1)
+        return repeated[..., : like.shape[self.input_axis]].movedim(-1, self.input_axis)
 
     def _block_scales(self, amax: Tensor, tensor_scale: Tensor) -> Tensor:
         """The OCP Microscaling rule: the block's largest exponent becomes the element's largest."""
@@ -28,15 +31,15 @@ class MxFp8(Codec):
         return (power_below(amax) / largest_power).clamp_min(2.0**-126)
 
     def spread(self, grid: Grid, x: Tensor) -> Grid:
-        """With the scales that the blocks of `x` give themselves, shaped `(..., blocks, 1)`."""
-        amax = self._blocks(x.float()).abs().amax(-1, keepdim=True)
-        return grid._replace(scale=self._block_scales(amax, grid.scale))
+        """With the scales that the blocks of `x` give themselves."""
+        return grid._replace(scale=self._for_elements(self._block_scales(self._block_amax(x), grid.scale), x))
+
+    def bounds(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        most = self._for_elements(self._block_amax(x), x)
+        return -most, most
 
     def encode(self, x: Tensor, grid: Grid) -> Tensor:
-        return self._joined(rounded(self._blocks(x.float()) / grid.scale, self.element), x)
-
-    def decode(self, codes: Tensor, grid: Grid) -> Tensor:
-        return self._joined(self._blocks(codes) * grid.scale, codes)
+        return rounded(x.float() / grid.scale, self.element)
 
     def unclipped(self, x: Tensor, grid: Grid) -> None:
         return None

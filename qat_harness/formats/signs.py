@@ -10,6 +10,8 @@ _TERNARY_THRESHOLD = 0.7  # of the mean magnitude, from Li and Liu, "Ternary Wei
 
 
 class _Signs(Codec):
+    scales_by_extremes = False
+
     def _mean_magnitude(self, x: Tensor) -> Tensor:
         """Zeros are left out, so that pruned weights do not count."""
         rows = self.granularity.rows(x)

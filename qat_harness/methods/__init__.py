@@ -17,6 +17,7 @@ class Row(NamedTuple):
 METHODS = {
     "smoothing": Row("smoothing:Smoothing"),
     "ranges": Row("ranges.method:Ranges"),
+    "gptq": Row("gptq:Gptq", (bool, False)),
     "adaround": Row("adaround:AdaRound", (Annotated[int, Field(ge=0)], 0)),  # steps for each layer
     "bias_correction": Row("bias_correction:BiasCorrection", (bool, False)),
 }

@@ -164,10 +164,8 @@ class TensorQuantizer(RangeState):
             raise CalibrationError(
                 f"{self.name} has no amax. Call qh.calibrate(model, batches) first, with batches that reach it."
             )
-        grid = grid_for(self.spec, self._amax, self._amin)
-        if self.log_gain is None:
-            return grid
-        return grid._replace(scale=grid.scale * learned_gain(self.spec, self.log_gain))
+        gain = None if self.log_gain is None else learned_gain(self.spec, self.log_gain)
+        return self.codec.grid(self._amin, self._amax, gain)
 
     @torch.no_grad()
     def _follow(self, x: Tensor) -> None:

@@ -15,6 +15,7 @@ from tests.helpers import error
 CASES = {
     "smoothing": (["activation.smooth=0.5"], {}),
     "ranges": (["weight.calibrator=mse"], {}),
+    "gptq": ([], {"gptq": True}),
     "adaround": ([], {"adaround": 60}),
     "bias_correction": ([], {"bias_correction": True}),
 }

@@ -7,7 +7,7 @@ from PIL import Image
 
 from qat_harness.data.idx import read_fashion_small
 from qat_harness.errors import ConfigError
-from qat_harness.pipeline.setup.components import build_data
+from qat_harness.pipeline.setup.datasets import build_data
 from qat_harness.training import Classification
 from tests.pictures import config_for, write_pictures
 

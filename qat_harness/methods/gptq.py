@@ -1,0 +1,73 @@
+"""GPTQ (Frantar et al., 2023): each weight's rounding error is made up for by the weights not yet rounded.
+
+The inputs that vary most go first. The aim is the float layer's output, so earlier layers' errors are made up for too.
+"""
+
+import torch
+from torch import Tensor
+
+from qat_harness.calibration.blocks import Block
+from qat_harness.calibration.range_search import searched_range
+from qat_harness.methods.base import Method
+from qat_harness.methods.compensation import Moments, as_matrices, as_weight, compensate
+from qat_harness.methods.driver import Calibration
+from qat_harness.methods.lattice import Lattice, rounds_freely, tied_weights
+from qat_harness.nn.quantizer import TensorQuantizer
+from qat_harness.nn.simulation import Simulation
+
+
+def _searches_range(quantizer: TensorQuantizer) -> bool:
+    """The `mse` calibrator can now weigh each error by what it costs."""
+    spec = quantizer.spec
+    return quantizer.static and spec.calibrator == "mse" and not (spec.power_of_two or quantizer.paired)
+
+
+def _round(runner: Simulation, moments: Moments) -> None:
+    quantizer, stored, groups = runner.quantizer("weight"), runner.layer.weight, runner.weights["weight"].groups
+    weight = runner.arranged("weight", stored).float()
+    is_free = weight != 0  # a pruned weight stays at zero
+    order = moments.variances.mean(0).argsort(descending=True, stable=True)
+    factor, back = moments.handing_on(order), order.argsort()
+
+    def in_order(like_weight: Tensor) -> Tensor:
+        return as_matrices(like_weight.expand_as(weight), groups)[:, order]
+
+    weight = as_weight(moments.corrected(as_matrices(weight, groups)), weight) * is_free
+    if _searches_range(quantizer):
+        costs = factor.diagonal(dim1=1, dim2=2)[:, back, None].pow(-2).expand(-1, -1, len(weight) // groups)
+        quantizer.set_range(*searched_range(quantizer.codec, weight, as_weight(costs, weight)))
+    lattice = Lattice.of(quantizer, weight, is_free)
+    ordered = lattice.mapped(in_order)
+
+    def settle(at: int, pending: Tensor) -> Tensor:
+        return ordered.mapped(lambda each: each[:, at]).nearest(pending[:, 0])
+
+    settled = as_weight(compensate(in_order(weight), factor, settle)[:, back], weight)
+    if settled.isfinite().all():
+        stored.copy_(runner.stored("weight", lattice.latent(settled)))
+
+
+class Gptq(Method):
+    """A weight that several layers share is left alone: what suits one of its uses may not suit another."""
+
+    needs = "a convolution or Linear whose weight is quantized by output channel, by block or whole, and not to signs"
+
+    @classmethod
+    def serves(cls, runner: Simulation) -> bool:
+        return rounds_freely(runner)
+
+    def on_model(self, calibration: Calibration) -> None:
+        self._tied = tied_weights(calibration.model)
+        self._last: tuple[Block, Moments] | None = None
+
+    def _moments(self, block: Block) -> Moments:
+        """Attention's projections share theirs."""
+        if self._last is None or not block.has_inputs_of(self._last[0]):
+            self._last = None  # frees the earlier inputs first
+            self._last = block, Moments.of(block)
+        return self._last[1]
+
+    def on_block(self, block: Block) -> None:
+        if block.calls and self.serves(block.runner) and block.runner.layer.weight not in self._tied:
+            with torch.autocast(block.calls[0].x.device.type, enabled=False):
+                _round(block.runner, self._moments(block))
