@@ -8,6 +8,7 @@ from torch import nn
 import qat_harness as qh
 from qat_harness.errors import CheckpointError
 from qat_harness.plan import VERSION
+from qat_harness.tasks.base import first_output
 from tests.helpers import Residual, images, quantized
 
 STORED = Path(__file__).parent / "stored"
@@ -54,10 +55,11 @@ def test_a_model_of_the_users_own_is_asked_for(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["model.pt", "model_int.pt"])
-@pytest.mark.parametrize("version", ["v1", "v2", "v3"])
+@pytest.mark.parametrize("version", ["v1", "v2", "v3", "v4"])
 def test_a_stored_model_gives_its_stored_logits(version, name):
     probe = torch.load(STORED / version / "probe.pt")
-    torch.testing.assert_close(qh.load(STORED / version / name)(probe["x"]), probe[name], atol=0.02, rtol=0)
+    logits = first_output(qh.load(STORED / version / name)(probe["x"]))
+    torch.testing.assert_close(logits, probe[name], atol=0.02, rtol=0)
 
 
 def test_a_stored_version_1_result_opens_and_reports(tmp_path):

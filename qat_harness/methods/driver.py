@@ -105,6 +105,7 @@ def calibrate(
     batches: Iterable[Any],
     forward: Forward | None = None,
     *,
+    gptq: bool = False,
     adaround: int = 0,
     bias_correction: bool = False,
     **other_methods: Any,
@@ -117,8 +118,9 @@ def calibrate(
     The first 16 samples are kept and run a few more times, to settle the keys that the config left unset, and to
     compare the result with the float model. If that is far off, a `HarnessWarning` says where, and what to try.
 
-    `adaround` learns each layer's rounding in so many steps, and changes its weight. `bias_correction` changes its
-    bias, or the mean of the BatchNorm that folds into it. These two and `activation.smooth` hold the batches in memory.
+    `gptq` changes each layer's weight so that its rounding errors cancel, and `adaround` learns the rounding in so many
+    steps. `bias_correction` changes the bias, or the mean of the BatchNorm that folds into the layer. These and
+    `activation.smooth` hold the batches in memory.
 
     In a `torch.distributed` group every rank must call it. Each gets the ranges of all ranks' batches together.
 
@@ -129,7 +131,7 @@ def calibrate(
     """
     if isinstance(batches, Tensor):
         raise CalibrationError("`batches` is one tensor. Pass an iterable of batches, such as [x] or x.split(64).")
-    keys = {"adaround": adaround, "bias_correction": bool(bias_correction)} | other_methods
+    keys = {"gptq": gptq, "adaround": adaround, "bias_correction": bool(bias_correction)} | other_methods
     calibration = Calibration(fitting(model), batches, forward, keys)
     calibration.observe()
     calibration.fit()
