@@ -59,6 +59,7 @@ class LayerPlan(Settings):
     integer_bias: bool = False  # the target's kernel adds the bias in int32
     derived_weight: bool = False  # its forward reworks the weight before the quantizer sees it
     weight_is_read: bool = False  # other code uses its weight too, so conversion must leave that in place
+    chose_smoothing: bool = False  # the config left `activation.smooth` unset, and it became `auto`
     feeds: str | None = None  # the slot that alone takes its result, after at most a ReLU
 
 
@@ -86,6 +87,15 @@ class Site(Settings):
         return self.feeds is not None
 
 
+class Absorber(Settings):
+    """Parameters whose first axis scales the input channels of some layers, and reaches nothing else."""
+
+    parameters: tuple[str, ...]
+    readers: tuple[str, ...]
+    run: int  # the layers read so many channels in a row,
+    repeats: int = 1  # and each run so many times, as grouped attention's heads do
+
+
 class Note(Settings):
     """What became of one operation or float layer."""
 
@@ -103,7 +113,9 @@ class Plan(Settings):
     layers: tuple[LayerPlan, ...] = ()
     quantizers: tuple[QuantizerPlan, ...] = ()
     sites: tuple[Site, ...] = ()
+    absorbers: tuple[Absorber, ...] = ()
     notes: tuple[Note, ...] = ()
+    has_one_path: bool = False  # its calls depend on the inputs' shapes at most, and not on their values
     example: str | None = None  # the `outline` of the inputs that it was made with
 
 

@@ -10,13 +10,18 @@ from qat_harness.nn.simulation import runners
 from qat_harness.nn.slots import quantizers, refuse_if_disabled
 from qat_harness.plan import join
 from qat_harness.sparsity.masks import mask_plans, regrown
+from qat_harness.spec import require_zero
 from qat_harness.transform.fit import fitting
 
 
 def storable(model: nn.Module) -> nn.Module:
     """The model without `torch.compile`'s wrapper, if it is still what its Plan and its masks say."""
     model = fitting(model)
+    layers = runners(model)
     for plan in mask_plans(model):
+        runner = layers.get(plan.layer)
+        if runner is not None and plan.skipped is None and plan.weight in runner.weights:
+            require_zero(runner.quantizer(plan.weight).spec)
         if count := regrown(model.get_submodule(plan.layer), plan.weight):
             raise ConfigError(
                 f"{count} pruned values of {join(plan.layer, plan.weight)} are no longer zero. "

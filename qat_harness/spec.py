@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Final, Literal, Self
 
 from omegaconf import OmegaConf
 from pydantic import Field, model_validator
@@ -18,6 +18,8 @@ NumBits = Annotated[int, Field(ge=2, le=16)]
 Calibrator = Literal["max", "percentile", "mse", "entropy", "tails"]
 FormatName = Annotated[str, one_of(FORMATS.keys)]
 TargetName = Annotated[str, one_of(placing_targets)]
+AUTO: Final = "auto"  # as `smooth`: the factors with the least rounding noise
+FOLDED: Final = "folded"  # what a Plan makes of that, where the norm or the layer before can take them on
 
 
 class QuantSpec(Settings):
@@ -38,7 +40,8 @@ class QuantSpec(Settings):
     learn_amax: bool = False
     moving_average: Annotated[float, Field(gt=0, le=1)] | None = None  # each training batch's share in the range
     scale_type: Literal["float32", "bfloat16"] | None = None  # in which the runtime stores the scales
-    smooth: Annotated[float, Field(ge=0, le=1)] | None = None  # SmoothQuant's alpha, for the inputs of Linear layers
+    # SmoothQuant's alpha, for the inputs of Linear layers.
+    smooth: Annotated[float, Field(ge=0, le=1)] | Literal["auto", "folded"] | None = None
     equalize: bool | None = None  # stretches an activation's small channels, where that gains precision
     tune: bool | None = None  # fits a weight's range to its layer's inputs, if its rounding moves the output
 
@@ -54,11 +57,13 @@ class QuantSpec(Settings):
     def _check(self) -> Self:
         if self.dynamic + self.learn_amax + (self.moving_average is not None) > 1:
             raise ValueError("a range can be only one of dynamic, learned (learn_amax) and a moving_average")
-        if not self.integer and (self.learn_amax or self.calibrator in ("mse", "entropy", "tails")):
+        if self.is_ggml and self.calibrator not in (None, "max", "mse"):
+            raise ValueError(f"{self.format} takes the max or mse calibrator")
+        if not (self.integer or self.is_ggml) and (self.learn_amax or self.calibrator in ("mse", "entropy", "tails")):
             raise ValueError(f"{self.format} takes the max or percentile calibrator, and no learn_amax")
         if self.equalize and not self.frozen_per_tensor:
             raise ValueError("equalize needs integers under one frozen range: not dynamic, learned or along an axis")
-        if self.power_of_two and FORMATS[self.format].own_block_size:
+        if self.power_of_two and self.own_blocks:
             raise ValueError(f"{self.format} makes its blocks' scales by its own rule, so power_of_two must be false")
         if self.power_of_two and self.equalize:
             raise ValueError("equalize stretches each channel by any factor, so it cannot go with power_of_two")
@@ -84,6 +89,8 @@ class QuantSpec(Settings):
         """With at least so many bits, for the first and the last layer."""
         if num_bits is None or self.settled().num_bits >= num_bits:
             return self
+        if self.is_ggml:
+            return self.changed(format="q8_0")
         return self.changed(format="int", num_bits=num_bits, block_size=self.block_size if self.dynamic else None)
 
     def why_idle(self, key: str) -> str | None:
@@ -115,6 +122,21 @@ class QuantSpec(Settings):
     def integer(self) -> bool:
         """Whether its codes are whole numbers."""
         return FORMATS[self.format].largest is None
+
+    @property
+    def is_ggml(self) -> bool:
+        """Whether it is one of llama.cpp's block types."""
+        return FORMATS[self.format].row_multiple is not None
+
+    @property
+    def own_blocks(self) -> bool:
+        """Whether its format gives each block a scale from the block's own values."""
+        return FORMATS[self.format].own_block_size is not None
+
+    @property
+    def multiplies(self) -> bool:
+        """Whether smoothing multiplies its tensor at run time."""
+        return self.smooth not in (None, FOLDED)
 
     @property
     def uniform(self) -> bool:
@@ -186,6 +208,11 @@ def _idle(key: str, value: Any, reason: str | None, unset: Any) -> ConfigError:
     )
 
 
+def require_zero(pruned: QuantSpec) -> None:
+    if pruned.enabled and not FORMATS[pruned.format].has_zero:
+        raise ConfigError(f"{pruned.format} has no value for zero, so its weights cannot be pruned. Use q4_0.")
+
+
 def check_roles(weight: QuantSpec, activation: QuantSpec, target: str, where: str = "") -> None:
     """Refuses specs that are valid for some tensor but not in these roles. `where` opens a target's objection."""
     if weight.axis not in (None, 0, 1):
@@ -198,6 +225,8 @@ def check_roles(weight: QuantSpec, activation: QuantSpec, target: str, where: st
         raise ConfigError(f"activation.format is {activation.format}, which is a scheme for weights only")
     if weight.smooth is not None:
         raise ConfigError("weight.smooth: set activation.smooth, which scales the weight to match")
+    if activation.smooth == FOLDED:
+        raise ConfigError(f"activation.smooth: set {AUTO}, which is folded wherever it can be")
     if activation.tune:
         raise ConfigError("activation.tune: only weights are tuned. The tails calibrator does the like for activations")
     if activation.scale_type is not None:

@@ -76,7 +76,8 @@ def collect(model: nn.Module, batches: Iterable[Any], forward: Forward | None, h
     with evaluating(model), swapped(model, lambda slot, quantizer: _Observer(slot, quantizer, collector)):
         for batch in batches:
             try:
-                (forward or call)(model, batch)
+                if collector.axes or collector.batch == 0:  # for weights alone, it need only be seen to run
+                    (forward or call)(model, batch)
             except TypeError as error:
                 error.add_note("If the batches hold labels too, pass forward=lambda model, batch: model(batch[0]).")
                 raise

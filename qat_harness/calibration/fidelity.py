@@ -29,7 +29,7 @@ class Distance:
         return self.error > _FAR_FOR_LOGITS or (self.error > _NEAR and self.divergence > _FAR_DIVERGENCE)
 
 
-def _looks_like_logits(output: Tensor) -> bool:
+def looks_like_logits(output: Tensor) -> bool:
     """Whether its rows, read as logits, make clear predictions."""
     if output.ndim not in (2, 3) or output.shape[-1] < 2:
         return False
@@ -44,19 +44,20 @@ def _divergence(found: Tensor, exact: Tensor) -> Tensor:
 
 
 class Fidelity:
-    """Holds the float model's outputs on a sample."""
+    """Holds the float model's outputs on a sample. A `reference` has its weights, if the model's have been changed."""
 
-    def __init__(self, model: nn.Module, sample: Sample) -> None:
+    def __init__(self, model: nn.Module, sample: Sample, reference: nn.Module | None = None) -> None:
         self.model, self.sample = model, sample
-        with evaluating(model), bypassed(model):
-            self.exact = [[each.clone() for each in sample.outputs(model, batch)] for batch in sample.batches]
+        exact = model if reference is None else reference
+        with evaluating(exact), bypassed(exact):
+            self.exact = [[each.clone() for each in sample.outputs(exact, batch)] for batch in sample.batches]
 
     def _sums(self, found: list[Tensor], exact: list[Tensor]) -> Iterator[tuple[int | str, Tensor]]:
         """A result whose shape depends on the values, as a list of detections does, cannot be compared."""
         for index, (own, wanted) in enumerate(zip(found, exact, strict=False)):
             if own.shape == wanted.shape:
                 yield index, torch.stack([energy(centred(own) - centred(wanted)), energy(centred(wanted))])
-                if index == 0 and _looks_like_logits(wanted):
+                if index == 0 and looks_like_logits(wanted):
                     yield "divergence", _divergence(own, wanted)
 
     def distance(self, active: Collection[TensorQuantizer], quick: bool = False) -> Distance:

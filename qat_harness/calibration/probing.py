@@ -1,8 +1,8 @@
 """Watching what each convolution and Linear is given, together with its arithmetic."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -27,13 +27,17 @@ class Call:
     def output(self) -> Tensor:
         """The output as the layer would compute it now, with no bias."""
         layer = self.runner.layer
-        return self.compute(layer.input_quantizer(self.x), self.runner.weight("weight", layer.weight))
+        return self.compute(layer.input_quantizer(self.x), self.runner.quantized_weight("weight", layer.weight))
+
+    def kept(self) -> Self:
+        return replace(self, x=self.x.clone())
 
 
 class _Probe(StandIn):
     def __init__(self, name: str, original: Simulation, visit: Callable[[Call], object]) -> None:
         super().__init__(original)
         self.name, self.original, self.visit = name, original, visit
+        self.reused = original.reused
 
     def linear(
         self, x: Tensor, input_slot: str, name: str, weight: Tensor, bias: Tensor | None, rows: slice | None = None

@@ -25,6 +25,7 @@ def remedy(planned: QuantizerPlan, modules: dict[str, nn.Module], target: str) -
     layers = {name: kind for name in planned.users if name in modules and (kind := kind_of(modules[name]))}
     if spec.num_bits < 8 and layers:
         wider: PlainRule = {"num_bits": 8} if spec.uniform else {"format": "int", "num_bits": 8}
+        wider = {"format": spec.widened(8).format} if spec.is_ggml else wider
         if spec.block_size is not None and rules_of(target).objection(role, spec.overridden(wider)):
             wider["block_size"] = None
         return [{"match": glob.escape(name), role: wider} for name in layers]

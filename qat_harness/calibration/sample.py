@@ -12,7 +12,7 @@ from qat_harness.models.one_stage import is_one_stage
 from qat_harness.nn.calling import Forward, call, evaluating, map_tensors, tensors_in
 from qat_harness.nn.slots import bypassed
 
-_SAMPLES = 16
+_SAMPLES, _TOKENS = 16, 64
 _PIECE = 4  # samples in one forward pass, which bounds the memory of a backward pass
 
 
@@ -22,16 +22,23 @@ def _length(batch: Any) -> int | None:
     return lengths.pop() if len(lengths) == 1 else None
 
 
+def _worth(batch: Any) -> int:
+    """A long sequence of tokens counts as several samples."""
+    first = next(iter(tensors_in(batch)), None)
+    is_tokens = first is not None and first.ndim == 2 and not first.is_floating_point()
+    return max(1, first.shape[1] // _TOKENS) if first is not None and is_tokens else 1
+
+
 def _count(batches: list[Any]) -> int:
-    return sum(_length(batch) or _PIECE for batch in batches)
+    return sum((_length(batch) or _PIECE) * _worth(batch) for batch in batches)
 
 
 def _pieces(batch: Any) -> list[Any]:
     def piece(start: int) -> Any:
-        return map_tensors(lambda tensor: tensor[start : start + _PIECE].clone(), batch)
+        return map_tensors(lambda tensor: tensor[start : start + size].clone(), batch)
 
-    length = _length(batch)
-    return [batch] if length is None else [piece(start) for start in range(0, min(length, _SAMPLES), _PIECE)]
+    length, size = _length(batch), max(1, _PIECE // _worth(batch))
+    return [batch] if length is None else [piece(start) for start in range(0, min(length, _SAMPLES), size)]
 
 
 @dataclass

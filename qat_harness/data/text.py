@@ -21,7 +21,7 @@ def as_bytes(text: str) -> list[int]:
     return list(text.encode())
 
 
-def _read(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
@@ -35,7 +35,13 @@ def _batch(sequences: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
     return sequences[indices, :-1], sequences[indices, 1:]
 
 
-def text_data(root: Path, sampling: Sampling, length: int, encode: Callable[[str], list[int]]) -> Data:
+def text_data(
+    root: Path,
+    sampling: Sampling,
+    length: int,
+    encode: Callable[[str], list[int]],
+    read: Callable[[Path], str] = read_text,
+) -> Data:
     """Batches are `(tokens, next tokens)`. A missing split is cut from the end of the training text."""
     files = text_files(root)
     size = sum(path.stat().st_size for paths in files.values() for path in paths)
@@ -43,7 +49,7 @@ def text_data(root: Path, sampling: Sampling, length: int, encode: Callable[[str
         raise DataError(f"{root} holds {size >> 20} MiB of text; the limit is {LARGEST_TEXT >> 20} MiB.")
     found = {}
     for split, paths in files.items():
-        tokens = torch.tensor(encode("".join(map(_read, paths))))
+        tokens = torch.tensor(encode("".join(map(read, paths))))
         missing_splits = 3 - len(files)
         sequences = 1 + missing_splits if split == "train" else 1
         needed = length * sequences + 1

@@ -8,7 +8,8 @@ from qat_harness.data.listing import files_under, named, visible
 from qat_harness.data.split_names import read_name, words_of
 from qat_harness.errors import DataError, HarnessWarning
 
-_SUFFIXES = (".txt", ".md", ".raw", ".tokens")
+JSON_LINES = (".jsonl", ".ndjson")
+_SUFFIXES = (".txt", ".md", ".raw", ".tokens", *JSON_LINES)
 _ABOUT_THE_DATA = re.compile(
     r"(.* )?(read ?me|licen[cs]es?)( .*)?"
     r"|copying|copyright|notice|authors|citation|change ?log|changes|contributing|requirements|manifest"

@@ -9,7 +9,13 @@ from torch import Tensor
 from qat_harness.formats import FORMATS
 from qat_harness.numerics.granularity import Granularity
 from qat_harness.numerics.grid import SLACK, Grid, grid_for, straight_through, values
+from qat_harness.numerics.recording import needs_plain_gradients
 from qat_harness.spec import QuantSpec
+
+
+def moved_by_gain(x: Tensor, rounded: Tensor, inside: Tensor | None) -> Tensor:
+    """The gradient of each rounded value by the logarithm of its scale, as in LSQ."""
+    return rounded - (x if inside is None else x * inside)
 
 
 class Codec(ABC):
@@ -28,6 +34,7 @@ class Codec(ABC):
     float_type: str | None = None  # the name in `ml_dtypes` of codes that are floats, if plain scales decode them
 
     scales_by_extremes = True  # so that no other element has a say in a scale
+    has_signed_scales = False  # so that the mirror image of a range has other values
 
     def __init__(self, spec: QuantSpec, is_weight: bool = False, channel_axis: int = -1) -> None:
         self.spec = spec
@@ -67,7 +74,7 @@ class Codec(ABC):
 
     @abstractmethod
     def encode(self, x: Tensor, grid: Grid) -> Tensor:
-        """The codes, in a new float32 tensor shaped as `x`. Zero stays zero, so that pruned weights stay pruned."""
+        """The codes, in a new float32 tensor shaped as `x`. Zero stays zero, if the format `has_zero`."""
 
     def decode(self, codes: Tensor, grid: Grid) -> Tensor:
         """The float32 values that the codes stand for."""
@@ -84,8 +91,20 @@ class Codec(ABC):
         """
         x = x.relu() if relu else x
         plain = x.detach().float()
-        grid = self.spread(grid, plain)
-        return straight_through(x, self.decode(self.encode(plain, grid), grid), self.unclipped(plain, grid))
+        learned = self.spread(grid, plain)
+        grid = learned._replace(scale=learned.scale.detach())
+        y = self.decode(self.encode(plain, grid), grid)
+        if not (torch.is_grad_enabled() or needs_plain_gradients()):
+            return y.to(x.dtype)
+        inside = self.unclipped(plain, grid)
+        passed = straight_through(x, y, inside)
+        if not learned.scale.requires_grad:
+            return passed
+        return passed + ((learned.scale / grid.scale - 1) * moved_by_gain(plain, y, inside)).to(x.dtype)
+
+    def typical_step(self, grid: Grid) -> Tensor:
+        """From one value to the next, where most weights lie."""
+        return grid.scale.abs()
 
     @property
     def code_bits(self) -> int:

@@ -41,6 +41,9 @@ class MxFp8(Codec):
     def encode(self, x: Tensor, grid: Grid) -> Tensor:
         return rounded(x.float() / grid.scale, self.element)
 
+    def typical_step(self, grid: Grid) -> Tensor:
+        return grid.scale * self.element.typical_step
+
     def unclipped(self, x: Tensor, grid: Grid) -> None:
         return None
 
@@ -50,6 +53,11 @@ class MxFp8(Codec):
 
 class MxFp4(MxFp8):
     element = E2M1
+
+
+class MxFp4Even(MxFp4):
+    def _block_scales(self, amax: Tensor, tensor_scale: Tensor) -> Tensor:
+        return super()._block_scales(amax + power_below(amax) / 4, tensor_scale)
 
 
 class NvFp4(MxFp4):

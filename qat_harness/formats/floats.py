@@ -16,6 +16,10 @@ class Element(NamedTuple):
     smallest_normal: float
     largest: float
 
+    @property
+    def typical_step(self) -> float:
+        return self.largest / 6 / 2**self.mantissa_bits
+
 
 E4M3 = Element(3, 2.0**-6, 448)
 E5M2 = Element(2, 2.0**-14, 57344)
@@ -42,6 +46,9 @@ class Fp8E4M3(Codec):
 
     def encode(self, x: Tensor, grid: Grid) -> Tensor:
         return rounded(x.float() / grid.scale, self.element)
+
+    def typical_step(self, grid: Grid) -> Tensor:
+        return grid.scale * self.element.typical_step
 
 
 class Fp8E5M2(Fp8E4M3):

@@ -83,7 +83,7 @@ def _is_replaceable(layer: Any, plan: LayerPlan) -> bool:
     """Whether an `IntLinear` can take the layer's place, as nothing else hangs on it."""
     has_hooks = bool(layer._forward_hooks or layer._forward_pre_hooks)
     holds_quantizers = hasattr(layer, SITE_HOLDER) or hasattr(layer, "output_quantizer")
-    is_needed = plan.weight_is_read or holds_quantizers or layer.input_quantizer.spec.smooth is not None
+    is_needed = plan.weight_is_read or holds_quantizers or layer.input_quantizer.spec.multiplies
     return type(layer) is QuantLinear and not has_hooks and not is_needed
 
 

@@ -16,8 +16,10 @@ class Row(NamedTuple):
 
 METHODS = {
     "smoothing": Row("smoothing:Smoothing"),
+    "awq": Row("awq:Awq", (bool, False)),
     "ranges": Row("ranges.method:Ranges"),
     "gptq": Row("gptq:Gptq", (bool, False)),
+    "blockwise": Row("blockwise:Blockwise", (Annotated[int, Field(ge=0)], 0)),  # steps for each section
     "adaround": Row("adaround:AdaRound", (Annotated[int, Field(ge=0)], 0)),  # steps for each layer
     "bias_correction": Row("bias_correction:BiasCorrection", (bool, False)),
 }

@@ -4,6 +4,7 @@ Weights here are matrices `(groups, inputs, outputs)`, with the inputs in the or
 """
 
 from collections.abc import Callable
+from itertools import zip_longest
 from typing import NamedTuple
 
 import torch
@@ -11,11 +12,12 @@ from torch import Tensor
 
 from qat_harness.calibration.blocks import Block
 from qat_harness.calibration.probing import Call, by_channel
+from qat_harness.nn.quantizer import TensorQuantizer
 from qat_harness.numerics.granularity import as_stored
 
-# Shares of the mean variance of the inputs, which are added to each.
-_DAMPING = 0.01
-_DAMPING_OF_DRIFT = 0.1
+_DAMPING = 0.02  # of the inputs' median variance, which is added to each
+_DOUBT = 0.5  # of an input's own variance, which is added to it if there are as many inputs as samples
+_TRIED_OUTPUTS = 128
 _SPAN = 128  # inputs whose errors are handed on together
 
 # From an input's place, and the weights of it and of some after it as they now are, to its final weights.
@@ -44,47 +46,85 @@ def _patches(call: Call, x: Tensor) -> Tensor:
     return by_channel(call.compute(x, as_stored(picks, layout)), call.channel_axis).unflatten(0, (layout.groups, -1))
 
 
-class Moments(NamedTuple):
-    """Sums over the calibration data, each `(groups, inputs, inputs)`."""
+class _Sums(NamedTuple):
+    """Over a part of the calibration data, each `(groups, inputs, inputs)`."""
 
     second: Tensor  # of the inputs that the layer now gets
     drift: Tensor  # of those, times how far the float model's are from them
+    samples: int
+
+    @classmethod
+    def of(cls, pairs: list[tuple[Call, Call | None]], quantizer: TensorQuantizer) -> "_Sums":
+        second = drift = None
+        samples = 0
+        for call, float_call in pairs:
+            found = _patches(call, quantizer.equalized(quantizer(call.x)))
+            if second is None or drift is None:
+                second, drift = found.new_zeros(2, *found.shape[:2], found.shape[1])
+            second.baddbmm_(found, found.mT)
+            samples += found.shape[2]
+            if float_call is not None:
+                exact = _patches(call, quantizer.equalized(quantizer.prepared(float_call.x)))
+                drift.baddbmm_(found, (exact - found).mT)
+        assert second is not None and drift is not None
+        return cls(second, drift, samples)
+
+    def cholesky(self, damping: float, order: Tensor | None = None) -> Tensor:
+        """Few samples show relations between inputs that are not there, so each input's own variance counts more."""
+        second = self.second.clone() if order is None else self.second[:, order][:, :, order]
+        variances = second.diagonal(dim1=1, dim2=2)
+        typical = variances.median(1, keepdim=True).values + 1e-4 * variances.mean(1, keepdim=True) + 1e-20
+        variances += damping * typical + min(_DOUBT * second.shape[1] / self.samples, 1) * variances
+        factor, failed = torch.linalg.cholesky_ex(second)
+        # Rounding in the sums may have left them short of positive definite.
+        return self.cholesky(10 * damping, order) if failed.any() and damping < 1e4 else factor
+
+    def correction(self, weight: Tensor) -> Tensor:
+        return torch.cholesky_solve(self.drift @ weight, self.cholesky(_DAMPING))
+
+
+class Moments(NamedTuple):
+    """Of a layer's inputs, in the units of the weight as it is rounded."""
+
+    whole: _Sums
+    half: _Sums | None  # every other batch
 
     @classmethod
     def of(cls, block: Block) -> "Moments":
-        """In the units of the weight as it is rounded."""
-        quantizer, second, drift = block.runner.layer.input_quantizer, torch.zeros(()), torch.zeros(())
+        # Routers may send other tokens to an expert than the float model does.
         are_paired = [each.x.shape for each in block.calls] == [each.x.shape for each in block.float_calls]
-        for at, call in enumerate(block.calls):
-            found = _patches(call, quantizer.equalized(quantizer(call.x)))
-            second = second + found @ found.mT
-            if are_paired:  # routers may send other tokens to an expert
-                exact = _patches(call, quantizer.equalized(quantizer.prepared(block.float_calls[at].x)))
-                drift = drift + found @ (exact - found).mT
-        return cls(second, drift if are_paired else torch.zeros_like(second))
+        pairs = list(zip_longest(block.calls, block.float_calls if are_paired else ()))
+        quantizer = block.runner.layer.input_quantizer
+        if len(pairs) == 1:
+            return cls(_Sums.of(pairs, quantizer), None)
+        half, rest = (_Sums.of(pairs[start::2], quantizer) for start in range(2))
+        return cls(_Sums(rest.second.add_(half.second), rest.drift.add_(half.drift), rest.samples + half.samples), half)
 
     @property
     def variances(self) -> Tensor:
-        return self.second.diagonal(dim1=1, dim2=2)
+        return self.whole.second.diagonal(dim1=1, dim2=2)
 
-    def _cholesky(self, second: Tensor, damping: float) -> Tensor:
-        """With more damping, where rounding in the sums has left them short of positive definite."""
-        mean = self.variances.mean(1).clamp_min(1e-20)[:, None, None]
-        eye = torch.eye(second.shape[1], device=second.device)
-        factor, failed = torch.linalg.cholesky_ex(second + damping * mean * eye)
-        return self._cholesky(second, 10 * damping) if failed.any() and damping < 1 else factor
+    def _trust(self, weight: Tensor) -> float:
+        """The share of a correction that holds on unseen data, told from how one half's does on the other half."""
+        if self.half is None:
+            return self.whole.samples / (self.whole.samples + 10 * weight.shape[1])
+        weight = weight[..., :: max(1, weight.shape[2] // _TRIED_OUTPUTS)]
+        change = self.half.correction(weight)
+        gain = (change * ((self.whole.drift - self.half.drift) @ weight)).sum()
+        price = (change * ((self.whole.second - self.half.second) @ change)).sum()
+        share = float((gain / price).nan_to_num(0).clamp(0, 1))
+        return 2 * share / (1 + share)  # twice the data has half the noise
 
     def corrected(self, weight: Tensor) -> Tensor:
         """The weight that comes nearest to the float layer's outputs, from inputs that earlier layers have spoilt."""
-        return weight + torch.cholesky_solve(self.drift @ weight, self._cholesky(self.second, _DAMPING_OF_DRIFT))
+        return weight + self._trust(weight) * self.whole.correction(weight)
 
     def handing_on(self, order: Tensor) -> Tensor:
         """The upper Cholesky factor of the inverse, with the inputs in this order.
 
         An error in an input's weight costs its square over that of the diagonal. The rest of the row spreads it.
         """
-        backwards = order.flip(0)
-        lower = self._cholesky(self.second[:, backwards][:, :, backwards], _DAMPING)
+        lower = self.whole.cholesky(_DAMPING, order.flip(0))
         eye = torch.eye(len(order), device=lower.device).expand_as(lower)
         return torch.linalg.solve_triangular(lower.flip(1, 2), eye, upper=True)
 

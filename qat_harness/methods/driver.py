@@ -4,6 +4,7 @@ import pkgutil
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -81,21 +82,27 @@ class Calibration:
     def fit(self) -> None:
         """Lets each method work on the model, and then on its blocks."""
         self.sample.complete(self.model, self.batches)
-        reference = None  # the model before any block was changed
         for method in self.methods.values():
             with torch.no_grad():
                 method.on_model(self)
             if method.uses("on_block"):
-                reference = copied(self.model) if reference is None else reference
-                walk = blocks(self.model, reference, list(self.batches), self.forward)
+                walk = blocks(self.model, self.reference, list(self.batches), self.forward)
                 with evaluating(self.model), closing(walk):
                     for block in walk:
                         method.on_block(block)
 
+    @cached_property
+    def reference(self) -> nn.Module:
+        """A copy of the model, which a method asks for before it changes what the float model computes."""
+        return copied(self.model)
+
+    def fidelity(self) -> Fidelity:
+        return Fidelity(self.model, self.sample, vars(self).get("reference"))
+
     def warning(self) -> str | None:
         """What to tell the user, if the fitted model is far from the float one."""
         try:
-            return warning_if_far(Fidelity(self.model, self.sample))
+            return warning_if_far(self.fidelity())
         except CalibrationError:  # rounding sent the sample down a branch with no ranges, which has been named already
             return None
 
@@ -105,7 +112,9 @@ def calibrate(
     batches: Iterable[Any],
     forward: Forward | None = None,
     *,
+    awq: bool = False,
     gptq: bool = False,
+    blockwise: int = 0,
     adaround: int = 0,
     bias_correction: bool = False,
     **other_methods: Any,
@@ -118,9 +127,10 @@ def calibrate(
     The first 16 samples are kept and run a few more times, to settle the keys that the config left unset, and to
     compare the result with the float model. If that is far off, a `HarnessWarning` says where, and what to try.
 
-    `gptq` changes each layer's weight so that its rounding errors cancel, and `adaround` learns the rounding in so many
-    steps. `bias_correction` changes the bias, or the mean of the BatchNorm that folds into the layer. These and
-    `activation.smooth` hold the batches in memory.
+    The methods run in the order of their keywords, and change Parameters. `awq` stretches the weights that meet large
+    inputs. `gptq` makes each layer's rounding errors cancel. `blockwise` trains each repeated part of the model, and
+    `adaround` each layer's rounding, for so many steps. `bias_correction` changes the bias, or the mean of the
+    BatchNorm that folds into the layer. These and `activation.smooth` hold the batches in memory.
 
     In a `torch.distributed` group every rank must call it. Each gets the ranges of all ranks' batches together.
 
@@ -131,7 +141,8 @@ def calibrate(
     """
     if isinstance(batches, Tensor):
         raise CalibrationError("`batches` is one tensor. Pass an iterable of batches, such as [x] or x.split(64).")
-    keys = {"gptq": gptq, "adaround": adaround, "bias_correction": bool(bias_correction)} | other_methods
+    keys: dict[str, Any] = {"awq": awq, "gptq": gptq, "blockwise": blockwise, "adaround": adaround}
+    keys |= {"bias_correction": bool(bias_correction)} | other_methods
     calibration = Calibration(fitting(model), batches, forward, keys)
     calibration.observe()
     calibration.fit()

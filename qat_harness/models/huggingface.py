@@ -1,7 +1,6 @@
 """Models and tokenizers from Hugging Face, loaded by its code and never by code that comes with a model."""
 
 import json
-from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -105,18 +104,13 @@ def from_stored(task: str | None, num_classes: int | None, stored: Options) -> n
         return _completed(_untrained(config, task, num_classes), config, task, num_classes)
 
 
-def _tokenizer(name: str) -> Any:
+def load_tokenizer(name: str) -> Any:
     with fetching(name):
         return library("transformers").AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
 
-def tokenizer(name: str) -> Callable[[str], list[int]]:
-    loaded = _tokenizer(name)
-    return lambda text: loaded(text, add_special_tokens=False, verbose=False)["input_ids"]
-
-
 def padding_tokenizer(name: str) -> Any:
-    loaded = _tokenizer(name)
+    loaded = load_tokenizer(name)
     if loaded.pad_token is None:
         loaded.pad_token = loaded.eos_token
     return loaded

@@ -75,6 +75,17 @@ def _frozen(runner: Simulation, name: str, weight: Tensor, bias: Tensor | None) 
     return FrozenWeight(codes, grid, bias, input_scale * grid.scale)
 
 
+def _frozen_weights(runner: Simulation, operands: _Operands) -> dict[str, FrozenWeight]:
+    quantized = {name: each for name, each in operands.items() if runner.quantizer(name).enabled}
+    return {name: _frozen(runner, name, weight, bias) for name, (weight, bias) in quantized.items()}
+
+
+@torch.no_grad()
+def freeze_layer(runner: Simulation) -> dict[str, FrozenWeight]:
+    """One layer's stored weights, for a writer that need not hold all the codes at once."""
+    return _frozen_weights(runner, _stored_operands(runner))
+
+
 @torch.no_grad()
 def freeze(model: nn.Module, run: Callable[[], object] | None = None) -> dict[str, dict[str, FrozenWeight]]:
     """The quantized weights, by the layer's name and then their own. The model is not changed.
@@ -89,17 +100,8 @@ def freeze(model: nn.Module, run: Callable[[], object] | None = None) -> dict[st
     """
     layers = runners(model)
     if run is None:
-        operands = {name: _stored_operands(runner) for name, runner in layers.items()}
-    else:
-        recorders = {name: _Recorder(runner) for name, runner in layers.items()}
-        with standing_in(recorders.values()):
-            run()
-        operands = {name: recorder.operands for name, recorder in recorders.items()}
-    return {
-        layer: {
-            name: _frozen(runner, name, weight, bias)
-            for name, (weight, bias) in operands[layer].items()
-            if runner.quantizer(name).enabled
-        }
-        for layer, runner in layers.items()
-    }
+        return {name: freeze_layer(runner) for name, runner in layers.items()}
+    recorders = {name: _Recorder(runner) for name, runner in layers.items()}
+    with standing_in(recorders.values()):
+        run()
+    return {name: _frozen_weights(runner, recorders[name].operands) for name, runner in layers.items()}

@@ -150,7 +150,10 @@ class TensorQuantizer(RangeState):
 
     def grid(self, x: Tensor | None = None) -> Grid:
         """Its grid, with scales shaped as `amax`. A dynamic quantizer needs the `arranged` tensor."""
-        grid = self._exact_grid(x)
+        return self.as_stored(self._exact_grid(x))
+
+    def as_stored(self, grid: Grid) -> Grid:
+        """With its scales rounded to the type in which the runtime keeps them."""
         if self.spec.scale_type is None:
             return grid
         stored = grid.scale.detach().to(getattr(torch, self.spec.scale_type))

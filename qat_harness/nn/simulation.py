@@ -106,12 +106,12 @@ class Simulation:
 
     def weight(self, name: str, weight: Tensor) -> Tensor:
         if self.reused is None:
-            return self._quantized_weight(name, weight)
+            return self.quantized_weight(name, weight)
         if name not in self.reused or self.reused[name][0] is not weight:
-            self.reused[name] = weight, self._quantized_weight(name, weight)
+            self.reused[name] = weight, self.quantized_weight(name, weight)
         return self.reused[name][1]
 
-    def _quantized_weight(self, name: str, weight: Tensor) -> Tensor:
+    def quantized_weight(self, name: str, weight: Tensor) -> Tensor:
         quantizer = self.quantizer(name)
         gain = simulated_gain(self.batch_norm, quantizer.spec) if _is_active(quantizer) else None
         if gain is None:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -79,5 +78,8 @@ class Granularity:
             return scales
         if self.block_size is None:
             return scales.reshape([-1 if dim == self.axis % x.ndim else 1 for dim in range(x.ndim)])
-        block = torch.arange(x.shape[self.axis], device=x.device) // self.block_size
-        return scales.index_select(self.axis, block)
+        axis = self.axis % x.ndim
+        repeated = scales.unsqueeze(axis + 1).expand(
+            *scales.shape[: axis + 1], self.block_size, *scales.shape[axis + 1 :]
+        )
+        return repeated.flatten(axis, axis + 1).narrow(axis, 0, x.shape[axis])

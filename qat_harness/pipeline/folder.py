@@ -21,7 +21,7 @@ def products() -> list[str]:
     """Every file that a run may publish, but for its result."""
     plots = [f"plots/{name}.png" for name in _PLOTS]
     presets = [f"quant/{name}.yaml" for name in _PRESETS]
-    exported = [path.as_posix() for target in exports().values() for path in target.files(Path(target.file))]
+    exported = [path.as_posix() for target in exports().values() for path in target.usual_files(Path(target.file))]
     return [CONFIG, MODEL, *exported, *plots, *presets]
 
 
@@ -88,7 +88,7 @@ class RunFolder:
     def _move_staged(self) -> None:
         """Renaming needs no space. The result goes last, so a folder that has one has every other file too."""
         for name in sorted(self._staged(), key=lambda name: name == FILE):
-            (self.path / name).parent.mkdir(exist_ok=True)
+            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
             (self.staging / name).replace(self.path / name)
 
     def publish(self, result: Result) -> None:

@@ -10,6 +10,8 @@ from qat_harness.report import wording
 from qat_harness.results import STAGES, Result, measured_files, reported, setbacks, speed_up
 from qat_harness.targets import exporter, target_named
 
+_CLOSENESS = {"kl": ("KL", ".4f"), "same_top": ("same top", ".1%")}  # to the float model
+
 
 def _slower_remark(deployed: Result) -> str:
     remark = "On this machine the file is slower than float."
@@ -24,6 +26,11 @@ def file_remarks(name: str, deployed: Result, target: str) -> list[str]:
     """On one export of a model that was placed for `target`."""
     if "simulation_only" in deployed:
         return [f"Simulation only, no {name} file: {deployed['simulation_only']}"]
+    if "not_run" in deployed:
+        size = wording.size(deployed["bytes"])
+        return [
+            f"The {name} file of {size} is written, but was not run, so the scores are simulated: {deployed['not_run']}"
+        ]
     warnings = [f"Warning: {deployed['warning']}"] if deployed.get("warning") else []
     if "outputs" in deployed:
         listed = ", ".join(f"{each['name']} {tuple(each['shape'])}" for each in deployed["outputs"])
@@ -37,9 +44,10 @@ def file_remarks(name: str, deployed: Result, target: str) -> list[str]:
     operators = f"{deployed['integer_ops']} integer and {deployed['float_ops']} float operators"
     if floats:
         operators += f" ({floats})"
+    timed = f"for {deployed['timed']}" if "timed" in deployed else f"at batch {deployed['batch_size']}"
     remarks = [
         f"{runtime}: {operators}; {deployed['latency_ms']:.2f} ms against "
-        f"{deployed['float_latency_ms']:.2f} ms in float, at batch {deployed['batch_size']} on {device}."
+        f"{deployed['float_latency_ms']:.2f} ms in float, {timed} on {device}."
     ]
     if deployed["latency_ms"] > deployed["float_latency_ms"]:
         remarks.append(_slower_remark(deployed))
@@ -68,15 +76,18 @@ def _search_remark(found: Result, metric: str, runtime: str) -> str:
 
 def print_run(console: Console, result: Result) -> None:
     metric, stages = result["metric"], result["stages"]
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    table.add_column("stage")
-    for title in (f"test {metric}", "vs control", "agreement", "size", "speed-up"):
+    closeness = {key: shown for key, shown in _CLOSENESS.items() if any(key in each for each in stages.values())}
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=bool(closeness), padding=(0, not closeness))
+    table.add_column("stage", overflow="fold")
+    titles = [title for title, _ in closeness.values()]
+    for title in (f"test {metric}", "vs control", *titles, "agreement", "size", "speed-up"):
         table.add_column(Text(title), justify="right")
 
-    def scored(row: Result, is_control: bool = False) -> tuple[str, str]:
+    def scored(row: Result, is_control: bool = False) -> tuple[str, ...]:
         known = None not in (row["test"], stages["control"]["test"]) and not is_control
         change = wording.change(row["test"] - stages["control"]["test"], metric) if known else ""
-        return wording.score(row["test"], metric), change
+        near = ("" if row.get(key) is None else format(row[key], style) for key, (_, style) in closeness.items())
+        return wording.score(row["test"], metric), change, *near
 
     stalled = setbacks(result)
     ran, counted = measured_files(result), reported(result, "test").source

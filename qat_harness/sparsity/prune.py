@@ -1,6 +1,6 @@
 """Decides which weights can be pruned, and prunes them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -8,12 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from qat_harness.errors import ConfigError
+from qat_harness.nn.calling import Forward
 from qat_harness.nn.names import depth_of_match, require_match
 from qat_harness.nn.registry import kind_of
 from qat_harness.numerics.granularity import as_stored, channels_first
 from qat_harness.pattern import Pattern
 from qat_harness.plan import Layout, MaskPlan
 from qat_harness.sparsity.apex import apex_masks
+from qat_harness.sparsity.by_error import prune_by_error
 from qat_harness.sparsity.masks import MASK, mask_of, mask_plans, pruned_values, record
 from qat_harness.sparsity.patterns import mask_for
 from qat_harness.sparsity.permute import permute_channels
@@ -99,6 +101,8 @@ def prune(
     permute_effort: float = 1.0,
     example_inputs: Any = None,
     backend: Literal["builtin", "apex"] = "builtin",
+    batches: Iterable[Any] | None = None,
+    forward: Forward | None = None,
 ) -> Any:
     """Zeroes the smallest weights in place, gives each pruned layer a mask, and returns the model.
 
@@ -107,6 +111,9 @@ def prune(
     N:M layers whose outputs are no multiple of 8 or inputs no multiple of 16, as apex does. `restorable` keeps the
     pruned values, which then compete again when `prune` is called anew. `permute` first reorders the channels of a
     float model to suit 2:4, and needs `example_inputs`. Use `keep_masks` to train the result.
+
+    With `batches` and perhaps `forward`, as for `calibrate`, it prunes the weights that cost each layer's output least,
+    and changes the others to make up for them, as SparseGPT does.
 
     >>> layer = qh.prune(nn.Linear(16, 8))  # the weight is (outputs, inputs)
     >>> int(layer.weight[0, :4].count_nonzero())
@@ -117,10 +124,14 @@ def prune(
         raise ConfigError(f"The backend is {backend!r}; it must be builtin or apex.")
     if permute and (parsed.name != "m4n2_1d" or example_inputs is None):
         raise ConfigError("permute needs the pattern m4n2_1d, and example_inputs to follow the channels with.")
+    if batches is not None and restorable:
+        raise ConfigError("With batches, the kept weights make up for the pruned ones, so those are not restorable.")
     choose = apex_masks(parsed.name) if backend == "apex" else partial(mask_for, parsed)
     plans = plan_masks(model, parsed, include, exclude, aligned)
     notes = permute_channels(model, plans, example_inputs, permute_effort) if permute else {}
     plans = [plan.changed(restorable=restorable, permutation=notes.get(plan.layer, "")) for plan in plans]
+    if batches is not None:
+        prune_by_error(model, plans, parsed, batches, forward, example_inputs)
     set_masks(model, plans, choose)
     return model
 

@@ -10,7 +10,9 @@ TARGETS = {
     "tensorrt": "tensorrt:TensorRT",
     "openvino": "openvino.target:OpenVino",
     "executorch": "executorch.target:ExecuTorch",
+    "llama_cpp": "llama_cpp.target:LlamaCpp",
     "layers": "layers:Layers",
+    "compressed_tensors": "compressed.target:CompressedTensors",
     "torch": "torch_integer:TorchInteger",
 }
 UNPLACED = "layers"  # for a model whose quantizers no Plan placed

@@ -90,6 +90,7 @@ class Subject(NamedTuple):
     example: Any  # one batch of inputs
     build: Callable[[], nn.Module]  # makes a fresh float model of the same kind
     options: ExportOptions = ExportOptions()
+    tokenizer: Any = None  # of a language model, or its Hugging Face name. None: the one beside its weights
 
 
 class Kernels(NamedTuple):
@@ -117,10 +118,20 @@ class Target(ABC):
     rules: TargetRules | None = None  # with none it is no `quant.target`, and takes a model placed for another
     extra: str | None = None  # the name of a package that it needs, and of our extra that installs it
 
+    for_language_models = False  # it holds a whole Hugging Face decoder, with no tracing, and has block formats
+
+    def why_not_run(self) -> str | None:
+        """If this machine can write its file, but lacks the runtime."""
+        return None
+
+    def timed(self, example: Any) -> Any:
+        """The inputs on which its speed is measured."""
+        return example
+
     def require_runtime(self) -> None:
         if self.extra is not None and find_spec(self.extra) is None:
             raise ConfigError(
-                f"export={self.export} needs {self.runtime}. Install qat_harness with its `{self.extra}` extra."
+                f"export={self.export} needs {self.extra}. Install qat_harness with its `{self.extra}` extra."
             )
 
     def refuse_unsupported(self, subject: Subject) -> None:
@@ -130,6 +141,10 @@ class Target(ABC):
     def files(self, path: Path) -> list[Path]:
         """All that `write` makes for this path."""
         return [path]
+
+    def usual_files(self, path: Path) -> list[Path]:
+        """`files`, as far as they are known beforehand."""
+        return self.files(path)
 
     @abstractmethod
     def write(self, subject: Subject, path: Path) -> None:

@@ -38,20 +38,26 @@ def _up_to_head(detector: nn.Module, example_inputs: Any) -> tuple[nn.Module, Te
     return heads, example
 
 
-def _export(model: nn.Module, example_inputs: Any, path: Path, name: str, options: ExportOptions) -> Path:
+def _export(
+    model: nn.Module, example_inputs: Any, path: Path, name: str, options: ExportOptions, tokenizer: Any = None
+) -> Path:
     model = uncompiled(model)
     plan = plan_of(model)
     target = exporter(name, UNPLACED if plan is None else plan.target)
     target.require_runtime()
     if is_one_stage(model) and isinstance(target, TracedTarget):
         model, example_inputs = _up_to_head(model, example_inputs)
-    subject = Subject(model, example_inputs, _cannot_build, options)
+    subject = Subject(model, example_inputs, _cannot_build, options, tokenizer)
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as folder:
         draft = Path(folder, path.name)
         target.write(subject, draft)
         problems = [target.disagreement(subject, draft, always=False), *target.caveats(subject, draft)]
-        for written, final in zip(target.files(draft), target.files(path), strict=True):
+        if (why := target.why_not_run()) is not None:
+            problems.append(f"The file is written, but was not run: {why}")
+        for written in target.files(draft):
+            final = path.parent / written.relative_to(folder)
+            final.parent.mkdir(parents=True, exist_ok=True)
             written.replace(final)
     for problem in filter(None, problems):
         warnings.warn(problem, HarnessWarning, stacklevel=3)
@@ -67,8 +73,12 @@ def export(
     *,
     opset: int | None = None,
     outputs: Sequence[str | int] | None = None,
+    tokenizer: Any = None,
 ) -> Path:
     """Writes the model with its trained codes as `onnx`, `openvino`, `executorch` or `torch`. It is not changed.
+
+    A Hugging Face language model can also be a `gguf` file or a `compressed_tensors` folder. They hold the `tokenizer`,
+    which may be a name, and is by default the one beside the model's weights.
 
     The file is run on the example in its runtime, with a warning if it disagrees with the simulation.
 
@@ -88,7 +98,7 @@ def export(
             f"There is no format {format!r}.{suggestion(name, exports())} Formats: {', '.join(exports())}."
         )
     options = ExportOptions.parse({"dynamic_shapes": dynamic_shapes, "opset": opset, "outputs": outputs})
-    return _export(model, example_inputs, Path(path), name, options)
+    return _export(model, example_inputs, Path(path), name, options, tokenizer)
 
 
 def export_onnx(

@@ -138,6 +138,10 @@ class Task(ABC):
         """Those of the model's outputs that it reads, and that a file has by default. None keeps all."""
         return None
 
+    def closeness(self, output: Any, exact: Any, targets: Any) -> dict[str, Tensor]:
+        """Figures of how near each prediction is to the float model's. A run reports their means on the test split."""
+        return {}
+
     def adapt_to(self, model: nn.Module) -> None:  # noqa: B027
         """A run calls this once, with its float model."""
 

@@ -4,12 +4,19 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from qat_harness.errors import DataError
 from qat_harness.tasks.base import Task, divergence
 from qat_harness.tasks.labels import IGNORED, check_range, class_indices, mean_cross_entropy
+
+_TOKENS_AT_ONCE = 64
+
+
+def _divergences(logits: Tensor, wanted: Tensor) -> Tensor:
+    return F.kl_div(logits.log_softmax(1), wanted.softmax(1), reduction="none").nan_to_num_(0).sum(1)
 
 
 def _by_token(output: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -50,6 +57,15 @@ class CausalLM(Task):
 
     def imitation_loss(self, output: Tensor, teacher: Tensor, temperature: float) -> Tensor:
         return divergence(output, teacher, temperature, -1)
+
+    def closeness(self, output: Tensor, exact: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        (own, indices), (wanted, _) = _by_token(output, targets), _by_token(exact, targets)
+        pieces = zip(own.split(_TOKENS_AT_ONCE), wanted.split(_TOKENS_AT_ONCE), strict=True)
+        found = {
+            "kl": torch.cat([_divergences(*pair) for pair in pieces]),
+            "same_top": own.argmax(1) == wanted.argmax(1),
+        }
+        return {name: values[indices != IGNORED] for name, values in found.items()}
 
     def summarize(self, mean_score: float) -> float:
         return math.exp(min(mean_score, 700))

@@ -1,6 +1,7 @@
 """The one loop that scores a model or a file on a split."""
 
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -21,6 +22,7 @@ Predict = Callable[[Any], Any]  # from a batch's inputs to all the outputs
 class Scored(NamedTuple):
     value: float
     agreement: float | None
+    closeness: dict[str, float]  # to the float model
 
 
 class SelfScoring(Task):
@@ -36,13 +38,18 @@ def _moved(value: Any, device: torch.device) -> Any:
 
 
 def score(
-    task: Task, predict: Predict, batches: Iterable[Any], beside: Predict | None = None, model: nn.Module | None = None
+    task: Task,
+    predict: Predict,
+    batches: Iterable[Any],
+    beside: Predict | None = None,
+    model: nn.Module | None = None,
+    reference: nn.Module | None = None,
 ) -> Scored:
-    """The task's metric, and the share of the predictions on which `beside` agrees.
+    """The task's metric, the share of the predictions on which `beside` agrees, and the closeness to a `reference`.
 
     `model` is the one that `predict` stands for. Only a `SelfScoring` task needs it.
     """
-    agreement = Mean(sync_on_compute=False)
+    agreement, closeness = Mean(sync_on_compute=False), defaultdict[str, Mean](partial(Mean, sync_on_compute=False))
 
     def compared(inputs: Any) -> tuple[Any, Any]:
         outputs = predict(inputs)
@@ -63,8 +70,14 @@ def score(
             output = compared(inputs)[1]
             device = tensors_in(output)[0].device
             metric.to(device).update(output, _moved(targets, device))
+            if reference is not None:
+                with evaluating(reference):
+                    exact = task.output_of(inputs, call(reference, inputs))
+                for name, values in task.closeness(output, *_moved((exact, targets), device)).items():
+                    closeness[name].update(values.cpu())
         value = value_of(metric, task)
-    return Scored(value, None if beside is None else float(agreement.compute()))
+    means = {name: float(each.compute()) for name, each in closeness.items()}
+    return Scored(value, None if beside is None else float(agreement.compute()), means)
 
 
 @contextmanager

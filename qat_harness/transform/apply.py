@@ -134,7 +134,7 @@ def _attach(model: nn.Module, slot: str, quantizer: TensorQuantizer) -> None:
 def _make_room_for_smoothing(runner: Simulation) -> None:
     """So that a copy made before calibration has the same buffers."""
     layer = runner.layer
-    if layer.input_quantizer.enabled and layer.input_quantizer.spec.smooth is not None:
+    if layer.input_quantizer.enabled and layer.input_quantizer.spec.multiplies:
         layout = runner.weights["weight"]
         ones = torch.ones(channels_first(layer.weight, layout).shape[1], device=layer.weight.device)
         layer.input_quantizer.pre_quant_scale = ones

@@ -3,7 +3,7 @@
 from typing import Any
 
 from qat_harness.families import Family
-from qat_harness.spec import QuantSpec
+from qat_harness.spec import AUTO, FOLDED, QuantSpec
 from qat_harness.targets.base import TargetRules
 from qat_harness.transform.graph import Value
 from qat_harness.transform.operations import LOPSIDED
@@ -20,7 +20,7 @@ def unset_keys(spec: QuantSpec, is_weight: bool) -> tuple[str, ...]:
 
 def _has_few_levels(spec: QuantSpec) -> bool:
     """Below 8 bits, a range that reaches the largest value leaves too few codes for all the others."""
-    return spec.uniform and not spec.dynamic and spec.num_bits < 8
+    return (spec.uniform or spec.is_ggml) and not spec.dynamic and spec.num_bits < 8
 
 
 def for_weight(spec: QuantSpec, block_scale_type: str | None = None) -> QuantSpec:
@@ -37,8 +37,8 @@ def for_weight(spec: QuantSpec, block_scale_type: str | None = None) -> QuantSpe
 def _activation_calibrator(spec: QuantSpec, is_output: bool) -> str:
     if _has_few_levels(spec):
         return "mse"
-    # What the model returns is not clipped: a rare peak may be its very answer.
-    if spec.static_per_tensor and spec.num_bits == 8 and not is_output:
+    # What the model returns is not clipped: a rare peak may be its very answer. Balanced factors count on no clipping.
+    if spec.static_per_tensor and spec.num_bits == 8 and not is_output and spec.smooth not in (AUTO, FOLDED):
         return "tails"
     return "max"
 

@@ -46,7 +46,7 @@ class Edges:
         """Slots that are joined, directly or through others, by asking the same of the same tensor."""
         partition = Partition()
         for slot, demand in self.demands.items():
-            if not demand.spec.enabled or demand.spec.smooth is not None:
+            if not demand.spec.enabled or demand.spec.multiplies:
                 continue
             for value in demand.values:
                 if demand.spec.static_per_tensor:

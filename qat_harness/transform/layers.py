@@ -1,5 +1,6 @@
 """Decides, for each layer, whether it is quantized, how its quantizers reach it, and which BatchNorm folds into it."""
 
+import warnings
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -7,10 +8,12 @@ from typing import Any, Literal
 from torch import nn
 
 from qat_harness.arithmetic import is_integer_operator, may_saturate
-from qat_harness.errors import ConfigError
+from qat_harness.errors import ConfigError, HarnessWarning, first_few
+from qat_harness.formats import FORMATS
 from qat_harness.nn.folding import BatchNorm, is_foldable
 from qat_harness.nn.frozen_norm import frozen_eps
 from qat_harness.nn.registry import Kind, kind_of, subclass_for
+from qat_harness.numerics.granularity import channels_first
 from qat_harness.plan import Layout, Note, join
 from qat_harness.spec import QuantSpec
 from qat_harness.targets.base import TargetRules
@@ -34,6 +37,7 @@ class Layer:
     batch_norm: str | None = None
     integer_bias: bool = False
     integer_output: bool = False
+    chose_smoothing: bool = False
 
     @property
     def function(self) -> str | None:
@@ -91,6 +95,27 @@ def _require_runnable(layers: dict[str, Layer], target: TargetRules) -> None:
     raise ConfigError(message)
 
 
+def _fitting_rows(spec: QuantSpec, module: nn.Module, weights: dict[str, Layout]) -> QuantSpec:
+    """`spec`, or what llama.cpp falls back to where a row is no whole number of its blocks."""
+    row = FORMATS[spec.format]
+    if row.row_multiple is None or not spec.enabled:
+        return spec
+    lengths = (channels_first(getattr(module, name).to("meta"), layout).shape[1] for name, layout in weights.items())
+    if not any(length % row.row_multiple for length in lengths):
+        return spec
+    return OFF if row.fallback is None else _fitting_rows(spec.changed(format=row.fallback).settled(), module, weights)
+
+
+def _warn_of_fallbacks(fallbacks: dict[tuple[str, str], list[str]]) -> None:
+    for (asked, given), names in fallbacks.items():
+        warnings.warn(
+            f"{asked} needs rows of a multiple of {FORMATS[asked].row_multiple} values. As in llama.cpp, "
+            f"{len(names)} layer(s) fall back to {given}: {first_few(names)}.",
+            HarnessWarning,
+            stacklevel=6,
+        )
+
+
 def choose_layers(
     model: nn.Module, target: TargetRules, choices: dict[str, Choice], graph: Graph
 ) -> tuple[dict[str, Layer], list[Note]]:
@@ -101,6 +126,7 @@ def choose_layers(
         calls[node.layer].append(node)
     used = {each for node in graph.nodes if node.layer is None for value in node.inputs for each in value.parameters}
     layers, notes = {}, []
+    fallbacks: dict[tuple[str, str], list[str]] = defaultdict(list)
     for name, module in modules.items():
         kind, choice = kind_of(module), choices[name]
         if kind is None or (kind.optional and not choice.enabled):
@@ -114,6 +140,11 @@ def choose_layers(
             reason = "quantization is off for this layer"
         own_arithmetic = not kind.functions or (name in graph.entered and not calls[name])
         weights = kind.weights(module)
+        if reason is None and (fitting := _fitting_rows(weight, module, weights)) is not weight:
+            fallbacks[weight.format, fitting.format if fitting.enabled else "float"].append(name)
+            if not (fitting.enabled or activation.enabled):
+                reason = f"its rows are no whole number of {weight.format}'s blocks"
+            weight = fitting
         if own_arithmetic and not all(each in module._parameters for each in weights):
             reason = "its forward computes with weights that are not its own Parameters"
         if reason is not None:
@@ -132,4 +163,5 @@ def choose_layers(
         layer.integer_output = layer.is_integer_operator and layer.function in target.integer_outputs
         layers[name] = layer
     _require_runnable(layers, target)
+    _warn_of_fallbacks(fallbacks)
     return layers, notes

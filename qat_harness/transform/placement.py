@@ -13,7 +13,8 @@ from qat_harness.numerics.granularity import Granularity, channels_first
 from qat_harness.plan import SITE_HOLDER, LayerPlan, Note, Plan, QuantizerPlan, Site, Treatment, display_name, join
 from qat_harness.spec import QuantConfig, QuantSpec
 from qat_harness.targets import rules_of
-from qat_harness.transform import defaults
+from qat_harness.transform import decoders, defaults
+from qat_harness.transform.absorbers import absorbers
 from qat_harness.transform.channel_groups import equalizers
 from qat_harness.transform.edges import Edges
 from qat_harness.transform.graph import Graph, Node, SiteKey, Value
@@ -39,6 +40,11 @@ class _Placement:
         self.rules = Rules(model, config, graph)
         choices = self.rules.for_modules(ends=ran[:1] + ran[-1:])
         self.layers, self.layer_notes = choose_layers(model, self.target, choices, graph)
+        if decoders.predicts_tokens(model, graph):
+            decoders.choose_smoothing(self.layers)
+        self.layer_notes += decoders.spare_gated_inputs(self.layers)
+        self.absorbers = absorbers(model, graph, self.layers)
+        decoders.fold_smoothing(model, self.layers, self.absorbers)
         self.choices = self.rules.for_operations(choices)
         self.regions = Regions(graph, config.target, self.layers, self.choices)
         # An export moves an equalizer's factors into the scales of the weights around it.
@@ -74,6 +80,8 @@ class _Placement:
             layers=tuple(map(self._layer_plan, self.layers.values())),
             quantizers=tuple(quantizers),
             sites=self._described_sites(),
+            absorbers=tuple(self.absorbers),
+            has_one_path=not self.graph.depends_on_values,
             notes=(*self.layer_notes, *operation_notes),
         )
 
@@ -125,7 +133,7 @@ class _Placement:
         if after is None or after.op != "linear" or not after.layer or after.layer not in self.layers:
             return None
         fed = self.layers[after.layer]
-        return join(fed.name, "input_quantizer") if fed.is_integer_operator and fed.activation.smooth is None else None
+        return join(fed.name, "input_quantizer") if fed.is_integer_operator and not fed.activation.multiplies else None
 
     def _layer_plan(self, layer: Layer) -> LayerPlan:
         readers = [user for name in layer.weights for user in self.readers[id(layer.module._parameters.get(name))]]
@@ -136,6 +144,7 @@ class _Placement:
             integer_bias=layer.integer_bias,
             derived_weight=any(node.derived_weight for node in layer.calls),
             weight_is_read=any(node.owner != layer.name and node.owner not in self.layers for node in readers),
+            chose_smoothing=layer.chose_smoothing,
             feeds=self._fed_slot(layer),
         )
 
@@ -210,7 +219,7 @@ class _Placement:
         value = end.outputs[0]
         asked = {self._input_spec(node) for node in value.final_consumers}
         spec = asked.pop() if len(asked) == 1 else None
-        if spec is None or not spec.static_per_tensor or spec.num_bits > 8 or spec.smooth is not None:
+        if spec is None or not spec.static_per_tensor or spec.num_bits > 8 or spec.multiplies:
             spec = _edge_spec(activation)
         for node in (start, end):
             if node.layer is None:
@@ -241,7 +250,7 @@ class _Placement:
             for name, attribute in slot_names(layer.weights).items():
                 slot, layout = join(layer.name, attribute), layer.weights[name]
                 stored = layer.module._parameters.get(name)
-                own = stored is None or spec.dynamic or layer.activation.smooth is not None
+                own = stored is None or spec.dynamic or layer.activation.multiplies
                 key = (slot if own else id(stored), spec, layout, layer.batch_norm)
                 arranged = channels_first(getattr(layer.module, name).to("meta"), layout, spec.axis == 1)
                 shape = () if spec.dynamic else tuple(granularity.rows(arranged).shape[:-1])

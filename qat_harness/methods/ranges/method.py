@@ -10,6 +10,7 @@ from torch import Tensor
 from qat_harness.calibration.calibrators import range_from_values
 from qat_harness.calibration.collecting import statistics_by_quantizer
 from qat_harness.calibration.fidelity import Fidelity
+from qat_harness.calibration.range_search import searched_range
 from qat_harness.errors import CalibrationError, HarnessWarning
 from qat_harness.methods.base import Method
 from qat_harness.methods.driver import Calibration
@@ -50,6 +51,9 @@ def weight_range(quantizer: TensorQuantizer, arranged: Tensor) -> Range:
     if not bool(arranged.isfinite().all()):
         raise CalibrationError(f"{quantizer.name}: the weight holds NaN or Inf.")
     _check_sign(quantizer, arranged)
+    if quantizer.spec.is_ggml:
+        is_searched = quantizer.spec.calibrator == "mse"
+        return searched_range(quantizer.codec, arranged) if is_searched else quantizer.codec.extremes(arranged)
     rows = quantizer.granularity.rows(arranged)
     amin, amax = range_from_values(rows.reshape(-1, rows.shape[-1]), quantizer.spec)
     amin, amax = amin.view(rows.shape[:-1]), amax.view(rows.shape[:-1])

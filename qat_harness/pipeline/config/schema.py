@@ -10,7 +10,7 @@ from qat_harness.methods import MethodKeys
 from qat_harness.pattern import Pattern
 from qat_harness.pipeline.config.datasets import DATASET_KEYS, DATASET_TASKS, DatasetName
 from qat_harness.settings import Settings, Text, one_of
-from qat_harness.spec import NumBits, QuantConfig, check_roles
+from qat_harness.spec import NumBits, QuantConfig, check_roles, require_zero
 from qat_harness.targets import exporter, exports, target_named
 from qat_harness.targets.base import ExportOptions, Target
 from qat_harness.tasks import TASKS
@@ -242,6 +242,8 @@ class RunConfig(Settings):
             raise ValueError(f"task.name={wanted} cannot be scored on dataset={self.dataset.name}")
         if self.calibration.max_drop is not None and not self.quant.quantizes:
             raise ValueError("calibration.max_drop bounds what quantizing loses, but quant.enabled is false")
+        if self.sparsity.pattern is not None and self.quant.enabled:
+            require_zero(self.quant.weight)
         for bits in self.sensitivity.choices if self.sensitivity.average_bits is not None else ():
             weight = self.quant.weight.model_copy(update={"format": "int", "num_bits": bits})
             check_roles(weight, self.quant.activation, self.quant.target, f"With {bits} in sensitivity.choices: ")

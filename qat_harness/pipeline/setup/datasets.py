@@ -5,10 +5,10 @@ from pathlib import Path
 
 from qat_harness.data import cifar, idx
 from qat_harness.data.base import Data, ImageFormat, Preprocessing, Sampling
+from qat_harness.data.documents import language_data
 from qat_harness.data.image_folder import image_folder
 from qat_harness.data.in_memory import image_data
 from qat_harness.data.layout import layout_of
-from qat_harness.data.text import as_bytes, text_data
 from qat_harness.models import huggingface
 from qat_harness.models.preprocessing import makers_transform
 from qat_harness.pipeline.config.schema import RunConfig
@@ -62,8 +62,8 @@ def build_data(config: RunConfig, task: Task) -> Data:
         return catalogued_data(config, task, root, sampling)
     if name == "text":
         own = config.model.target is not None or config.model.source != "huggingface"
-        encode = as_bytes if own else huggingface.tokenizer(str(config.model.name))
-        return text_data(root, sampling, dataset.sequence_length or 128, encode)
+        tokenizer = None if own else huggingface.load_tokenizer(str(config.model.name))
+        return language_data(root, sampling, dataset.sequence_length or 128, tokenizer)
     if name == "image_folder":
         return _folder_data(config, root, sampling)
     if name in cifar.SETS:

@@ -119,6 +119,10 @@ def _channels_last(model: nn.Module, inputs: Any) -> nn.Module:
     return changed
 
 
+def _tokenizer(config: RunConfig) -> str | None:
+    return config.model.name if config.model.target is None and config.model.source == "huggingface" else None
+
+
 def _try_settings(config: RunConfig, model: nn.Module, example: Any, options: ExportOptions) -> None:
     """Prunes and quantizes a copy of the model, so that a mistake in the settings costs no training."""
     trial = copied(model)
@@ -129,17 +133,20 @@ def _try_settings(config: RunConfig, model: nn.Module, example: Any, options: Ex
             raise ConfigError(f"sparsity would prune no layer ({reasons}). See sparsity.aligned and .include.")
     quantized = quantize(trial, config.quant, example)
     chosen_methods(quantized, config.calibration.method_keys())
-    _warn_of_no_file(config, Subject(quantized, example, lambda: copied(model), options))
+    _warn_of_no_file(config, Subject(quantized, example, lambda: copied(model), options, _tokenizer(config)))
     warn_of_idle_keys(config, quantized)
 
 
 def _warn_of_no_file(config: RunConfig, subject: Subject) -> None:
     found = quantizers(subject.model)
     unstorable = [each for each in found if not each.spec.integer and each.codec.float_type is None]
-    if config.export and unstorable:
-        message = f"{unstorable[0].spec.format} cannot be exported, so this run's scores will be simulated."
-        return warnings.warn(message, HarnessWarning, stacklevel=2)
-    for name, target in config.exporters().items():
+    targets = config.exporters()
+    if targets and unstorable and not any(target.for_language_models for target in targets.values()):
+        spec = unstorable[0].spec
+        message = f"{spec.format} cannot be exported as {' or '.join(targets)}, so this run's scores will be simulated."
+        holder = "gguf" if spec.is_ggml else "compressed_tensors"
+        return warnings.warn(f"{message} For a language model, see export={holder}.", HarnessWarning, stacklevel=2)
+    for name, target in targets.items():
         try:
             target.refuse_unsupported(subject)
         except UnsupportedError as error:
@@ -222,4 +229,4 @@ class Workbench:
         return (model if stored is None else restore(stored, model)).to(self.device)
 
     def subject(self, model: nn.Module) -> Subject:
-        return Subject(model, self.example, self.model, self.outputs.options)
+        return Subject(model, self.example, self.model, self.outputs.options, _tokenizer(self.config))

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from qat_harness.errors import ConfigError, error_text
 from qat_harness.pipeline.caching.cache import Artifact
@@ -23,6 +24,10 @@ class Baseline:
     def __init__(self, bench: Workbench) -> None:
         self.bench = bench
 
+    def reference(self) -> nn.Module | None:
+        """The float model that a file's predictions are compared with, if that is at hand."""
+        return None
+
     def write(self, target: Target, path: Path) -> Subject:
         """Returns what the file was written of."""
         subject = self.bench.subject(self.bench.model())
@@ -37,8 +42,14 @@ class CachedBaseline(Baseline):
         super().__init__(stages.bench)
         self.stages, self.dense = stages, dense
 
+    def reference(self) -> nn.Module | None:
+        return self.stages.reference()
+
     def write(self, target: Target, path: Path) -> Subject:
         subject = self.bench.subject(self.bench.model(self.dense["model"]))
+        if target.for_language_models:  # with no tracing, writing it is as quick as copying it
+            target.write_float(subject, path)
+            return subject
 
         def export(*_: Any) -> Artifact:
             target.write_float(subject, path)

@@ -39,14 +39,15 @@ def latencies(runs: list[Run], example: Any) -> list[float]:
     return [1000 * statistics.median(taken[1:]) for taken in times]
 
 
-def _scores(bench: Workbench, target: Target, subject: Subject, path: Path) -> dict[str, Any]:
+def _scores(bench: Workbench, target: Target, subject: Subject, path: Path, baseline: Baseline) -> dict[str, Any]:
     file = bench.outputs.named(target.open(subject, path))
     with predicting(subject.model) as simulation:
-        test, agreement = score(bench.task, file, bench.data.test, simulation, subject.model)
+        scored = score(bench.task, file, bench.data.test, simulation, subject.model, baseline.reference())
+    agreement = scored.agreement
     assert agreement is not None
     val = score(bench.task, file, bench.data.val, model=subject.model).value
-    found: dict[str, Any] = {"val": val, "test": test, "agreement": agreement}
-    disagrees = agreement < _LEAST_AGREEMENT
+    found: dict[str, Any] = {"val": val, "test": scored.value, "agreement": agreement} | scored.closeness
+    disagrees = agreement < _LEAST_AGREEMENT and not target.for_language_models  # those judge by the divergence
     sentences = [f"Only {agreement:.2%} of the predictions agree with the simulation."] if disagrees else []
     if where := target.disagreement(subject, path, always=disagrees):
         sentences.append(where)
@@ -58,6 +59,20 @@ def _size(target: Target, path: Path) -> int:
     return sum(file.stat().st_size for file in target.files(path))
 
 
+def _speed(target: Target, subject: Subject, path: Path, float_file: Run) -> dict[str, Any]:
+    inputs, kernels = target.timed(subject.example), target.kernels(subject, path)
+    latency, float_latency = latencies([target.open(subject, path, threads=1), float_file], inputs)
+    return {
+        "latency_ms": latency,
+        "float_latency_ms": float_latency,
+        "batch_size": len(tensors_in(inputs)[0]),
+        "integer_ops": kernels.integer.total(),
+        "float_ops": kernels.float.total(),
+        "integer_kernels": dict(kernels.integer),
+        "float_kernels": dict(kernels.float),
+    }
+
+
 def _deploy(
     bench: Workbench, target: Target, model: nn.Module, baseline: Baseline, path: Path, bars: Bars
 ) -> dict[str, Any]:
@@ -67,6 +82,10 @@ def _deploy(
             target.write(subject, path)
     except UnsupportedError as error:
         return {"simulation_only": str(error)}
+    if (why := target.why_not_run()) is not None:
+        return {"not_run": why, "bytes": _size(target, path)}
+    details = target.details(subject)
+    is_stand_in = "stands_in_for" in details  # its speed says nothing of the runtime that the file is for
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         float_path = Path(scratch, target.file)
         try:
@@ -74,23 +93,12 @@ def _deploy(
         except Exception as error:
             raise ExportError(f"the float model, its baseline, cannot be written: {error_text(error)}") from error
         with bars.stage("deployed"):
-            scores = _scores(bench, target, subject, path)
-            runs = [target.open(subject, path, threads=1), target.open_float(float_subject, float_path, threads=1)]
-            latency, float_latency = latencies(runs, bench.example)
+            scores = _scores(bench, target, subject, path, baseline)
+            speed = (
+                {} if is_stand_in else _speed(target, subject, path, target.open_float(float_subject, float_path, 1))
+            )
         sizes = {"bytes": _size(target, path), "float_bytes": _size(target, float_path)}
-    kernels = target.kernels(subject, path)
-    speed = {
-        "latency_ms": latency,
-        "float_latency_ms": float_latency,
-        "batch_size": len(tensors_in(bench.example)[0]),
-        "integer_ops": kernels.integer.total(),
-        "float_ops": kernels.float.total(),
-        "integer_kernels": dict(kernels.integer),
-        "float_kernels": dict(kernels.float),
-    }
-    details = target.details(subject)
-    is_stand_in = "stands_in_for" in details  # its speed says nothing of the runtime that the file is for
-    return scores | sizes | ({} if is_stand_in else speed) | details | bench.outputs.description
+    return scores | sizes | speed | details | bench.outputs.description
 
 
 def deploy(bench: Workbench, model: nn.Module, baseline: Baseline, folder: Path, bars: Bars) -> dict[str, Any]:
@@ -102,7 +110,7 @@ def deploy(bench: Workbench, model: nn.Module, baseline: Baseline, folder: Path,
             deployed[name] = _deploy(bench, target, model, baseline, path, bars)
         except Exception as error:  # the model's code, the exporter and the runtime may raise anything
             deployed[name] = {"error": error_text(error), "traceback": traceback.format_exc()}
-        if "test" not in deployed[name]:
+        if "bytes" not in deployed[name]:
             for file in target.files(path):
                 file.unlink(missing_ok=True)
     return deployed

@@ -41,8 +41,7 @@ class _Trial:
 
     @cached_property
     def fidelity(self) -> Fidelity:
-        calibration = self.quantizing.calibrated(self.quant)
-        return Fidelity(calibration.model, calibration.sample)
+        return self.quantizing.calibrated(self.quant).fidelity()
 
     @property
     def model(self) -> nn.Module:
@@ -60,6 +59,8 @@ class _Trial:
     def file(self) -> Callable[[int | None], Run] | None:
         """Opens its target's file, on so many threads. None if that kind of file cannot hold the recipe."""
         target, subject = target_named(self.quant.target), self.bench.subject(self.model)
+        if target.why_not_run() is not None:
+            return None
         folder = tempfile.TemporaryDirectory()  # lasts as long as the trial does
         with suppress(UnsupportedError):
             target.write(subject, Path(folder.name, target.file))

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import pandas as pd
@@ -19,22 +18,19 @@ from qat_harness.nn.calling import call
 from qat_harness.pipeline.caching.cache import Artifact
 from qat_harness.pipeline.stages.runner import Stage, Stages
 from qat_harness.spec import QuantConfig
-from qat_harness.training.epochs import seed_all
 from qat_harness.transform.apply import quantize
 
 
 @dataclass(frozen=True)
 class _Inputs:
-    """The inputs of the first calibration batches, the same ones each time for the same stage."""
+    """Can be gone through again."""
 
     stages: Stages
     stage: str
     count: int
 
     def __iter__(self) -> Iterator[Any]:
-        bench = self.stages.bench
-        seed_all(self.stages.seed_of(self.stage))
-        return (bench.task.split(batch)[0] for batch in islice(bench.data.calibration, self.count))
+        return self.stages.calibration_inputs(self.stage, self.count)
 
 
 class Quantizing:

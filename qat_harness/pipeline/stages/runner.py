@@ -2,8 +2,9 @@
 
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,8 @@ from qat_harness.pipeline.stages.setback import Start, measured_start, setback
 from qat_harness.pipeline.watching.progress import Advance, Bars
 from qat_harness.sparsity.prune import prune
 from qat_harness.spec import QuantConfig
-from qat_harness.tasks.scoring import evaluate
+from qat_harness.tasks.base import overrides
+from qat_harness.tasks.scoring import predicting, score
 from qat_harness.training.epochs import seed_all
 from qat_harness.training.fitting import log_history
 from qat_harness.training.resuming import read_state
@@ -32,12 +34,12 @@ VERSIONS = {
     "float": 2,
     "sparse": 3,
     "control": 2,
-    "statistics": 5,
-    "max_drop": 4,
-    "ptq": 5,
+    "statistics": 6,
+    "max_drop": 5,
+    "ptq": 6,
     "qat": 5,
     "float_export": 2,
-    "sensitivity": 5,
+    "sensitivity": 6,
 }
 
 
@@ -54,18 +56,25 @@ class Stage:
     def row(self) -> dict[str, Any]:
         """Its entry in `result.json`."""
         keys = ("val", "test", "seconds", "best_epoch", "history", "warning")
-        return {key: self[key] for key in keys if key in self.artifact} | {"cached": self.cached}
+        found = {key: self[key] for key in keys if key in self.artifact}
+        return found | self.artifact.get("closeness", {}) | {"cached": self.cached}
 
 
 class Stages:
     def __init__(self, team: Team, cache: Cache, logger: Logger, bars: Bars) -> None:
         self.bench, self.config = team.bench, team.bench.config
         self.team, self.cache, self.logger, self.bars = team, cache, logger, bars
+        self._compared_with: Stage | None = None  # the float stage, if the task tells how close a model is to that
+
+    def reference(self) -> nn.Module | None:
+        return None if self._compared_with is None else self.bench.model(self._compared_with["model"])
 
     def key(self, name: str, inputs: dict[str, Any], quant: QuantConfig | None = None) -> dict[str, Any]:
         """All that the stage depends on. `quant` stands in for the config's, which a search may have added to."""
         config = self.config if quant is None else self.config.model_copy(update={"quant": quant})
         settings = stage_settings(config, name)
+        if self._compared_with is not None and name != "float":
+            inputs = inputs | {"reference": self._compared_with["id"]}
         return {"version": VERSIONS[name], "settings": settings, "context": self.bench.context, "inputs": inputs}
 
     def run(
@@ -95,7 +104,10 @@ class Stages:
     def scored(self, model: nn.Module, history: Any = (), best_epoch: int = 0) -> Artifact:
         bench, stored = self.bench, snapshot(model)
         model.to(bench.device)
-        scores = {split: evaluate(model, getattr(bench.data, split), bench.task) for split in ("val", "test")}
+        with predicting(model) as predict:
+            val = score(bench.task, predict, bench.data.val, model=model)
+            test = score(bench.task, predict, bench.data.test, model=model, reference=self.reference())
+        scores = {"val": val.value, "test": test.value, "closeness": test.closeness}
         identity = digest(state_digest(stored["state"]), stored["plan"], stored["masks"])
         return scores | {"id": identity, "model": stored, "history": list(history), "best_epoch": best_epoch}
 
@@ -108,6 +120,7 @@ class Stages:
         like: str | None = None,
         prepare: Callable[[nn.Module], object] | None = None,
         teacher: Stage | None = None,
+        keyed_by: dict[str, Any] | None = None,
     ) -> Stage:
         """`like` names the stage whose batches this one repeats."""
 
@@ -134,21 +147,31 @@ class Stages:
             warning = setback(name, self.bench.task, start, outcome)
             return artifact if warning is None else artifact | {"warning": warning}
 
-        inputs = {"parent": parent and parent["id"], "teacher": teacher and teacher["id"]}
+        inputs = {"parent": parent and parent["id"], "teacher": teacher and teacher["id"]} | (keyed_by or {})
         return self.run(name, inputs | {"recipe": recipe.plain(), "like": like}, make)
 
     def float(self) -> Stage:
-        return self._train("float", self.config.train, None)
+        self._compared_with = None
+        stage = self._train("float", self.config.train, None)
+        self._compared_with = stage if overrides(self.bench.task, "closeness") else None
+        return stage
+
+    def calibration_inputs(self, stage: str, count: int) -> Iterator[Any]:
+        """Of the first calibration batches, the same ones each time for the same stage."""
+        seed_all(self.seed_of(stage))
+        return (self.bench.task.split(batch)[0] for batch in islice(self.bench.data.calibration, count))
 
     def sparse(self, dense: Stage) -> Stage:
         sparsity = self.config.sparsity
-        arguments = sparsity.pruning()
-        return self._train(
-            "sparse",
-            sparsity.recipe(),
-            dense,
-            prepare=lambda model: prune(model, **arguments, example_inputs=self.bench.example),
-        )
+        calibration = self.config.calibration
+        # Weights that may return cannot have been made up for.
+        batches = calibration.batches if calibration.gptq and sparsity.recompute_every is None else 0
+
+        def pruned(model: nn.Module) -> None:
+            inputs = self.calibration_inputs("statistics", batches) if batches else None
+            prune(model, **sparsity.pruning(), example_inputs=self.bench.example, batches=inputs)
+
+        return self._train("sparse", sparsity.recipe(), dense, prepare=pruned, keyed_by={"batches": batches})
 
     def control(self, dense: Stage, repeated: dict[str, Training]) -> Stage:
         """The dense model after the same extra training as the stages in `repeated`, on the same batches."""

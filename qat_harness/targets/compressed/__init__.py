@@ -1,0 +1,1 @@
+"""The compressed-tensors folders that vLLM and Transformers load."""
