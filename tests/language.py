@@ -50,6 +50,8 @@ def decoder(kind="llama", outliers=1.0, **options):
     """Its predictions are clear ones. `outliers` enlarges two channels after each norm, as trained decoders do."""
     sizes = {"vocab_size": 384, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "head_dim": 32}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": True, "use_cache": False}
+    if kind == "qwen2":
+        del sizes["head_dim"]
     config = transformers.AutoConfig.for_model(kind, **sizes | {"initializer_range": 0.08} | options)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     with torch.no_grad():

@@ -97,10 +97,10 @@ class Codec(ABC):
         if not (torch.is_grad_enabled() or needs_plain_gradients()):
             return y.to(x.dtype)
         inside = self.unclipped(plain, grid)
-        passed = straight_through(x, y, inside)
         if not learned.scale.requires_grad:
-            return passed
-        return passed + ((learned.scale / grid.scale - 1) * moved_by_gain(plain, y, inside)).to(x.dtype)
+            return straight_through(x, y, inside)
+        by_scale = learned.scale / grid.scale * moved_by_gain(plain, y, inside)
+        return straight_through((x if inside is None else x * inside) + by_scale.to(x.dtype), y)
 
     def typical_step(self, grid: Grid) -> Tensor:
         """From one value to the next, where most weights lie."""

@@ -85,7 +85,7 @@ def straight_through(x: Tensor, quantized: Tensor, inside: Tensor | None = None)
     if not ((torch.is_grad_enabled() and x.requires_grad) or needs_plain_gradients()):
         return quantized
     passed = x if inside is None else torch.where(inside, x, 0)
-    return quantized + (passed - passed.detach())
+    return quantized - (passed.detach() - passed)  # which keeps the sign of a zero
 
 
 def with_exact_ties(x: Tensor, scale: Tensor) -> Tensor:

@@ -15,7 +15,9 @@ from tests.helpers import error
 CASES = {
     "smoothing": (["activation.smooth=0.5"], {}),
     "ranges": (["weight.calibrator=mse"], {}),
+    "awq": ([], {"awq": True}),
     "gptq": ([], {"gptq": True}),
+    "blockwise": ([], {"blockwise": 60}),
     "adaround": ([], {"adaround": 60}),
     "bias_correction": ([], {"bias_correction": True}),
 }
@@ -23,7 +25,10 @@ pytestmark = [pytest.mark.parametrize("name", METHODS), pytest.mark.filterwarnin
 
 
 def stack(depth):
-    return qh.prune(nn.Sequential(*(each for _ in range(depth) for each in (nn.Linear(32, 32), nn.Tanh()))))
+    layers = nn.Sequential(*(each for _ in range(depth) for each in (nn.Linear(32, 32), nn.Tanh())))
+    layers[2] = nn.Sequential(nn.LayerNorm(32), layers[2])
+    layers[2][0].weight.data = torch.logspace(-1, 0.5, 32)
+    return qh.prune(layers)
 
 
 def calibrated(dense, x, overrides, keywords):

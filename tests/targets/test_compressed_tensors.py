@@ -9,7 +9,7 @@ import transformers
 import qat_harness as qh
 from qat_harness.errors import ExportError, HarnessWarning
 from tests import language
-from tests.helpers import quantized
+from tests.helpers import error, quantized
 from tests.language import decoder, divergence, tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore:On calibration data", "ignore:The file has no tokenizer")
@@ -22,7 +22,7 @@ WEIGHTS_ONLY = "activation.enabled=false"
         ("int4_weight_only", [], "pack-quantized"),
         ("int4_weight_only", ["weight.symmetric=false", "num_bits=3"], "pack-quantized"),
         ("int8_per_channel", [], "int-quantized"),
-        ("int8_per_tensor", ["activation.calibrator=max"], "int-quantized"),
+        ("int8_per_tensor", ["activation.calibrator=max", "target=layers"], "int-quantized"),
         ("int8_dynamic", ["activation.block_size=-1"], "int-quantized"),
         ("fp8", [], "float-quantized"),
         ("nvfp4", [], "nvfp4-pack-quantized"),
@@ -39,12 +39,15 @@ def test_transformers_computes_what_the_simulation_does(preset, overrides, forma
     assert not any(report.values())
     simulated, found = model(x).logits, loaded(x).logits
     rounds_inputs = model.model.layers[0].mlp.up_proj.input_quantizer.enabled
-    print(divergence(found, simulated), divergence(exact, simulated))
-    assert divergence(found, simulated) < divergence(exact, simulated) / (3 if rounds_inputs else 100)
+    # Where inputs are rounded, a last bit's difference flips codes. One layer alone has no such difference, below.
+    assert divergence(found, simulated) < divergence(exact, simulated) / (2 if rounds_inputs else 100)
     groups = json.loads((folder / "config.json").read_text())["quantization_config"]["config_groups"]
     assert groups["group_0"]["format"] == format
     own, theirs = (each.model.layers[1].mlp.up_proj for each in (model, loaded))
-    torch.testing.assert_close(theirs.weight.float(), own.weight_quantizer(own.weight), rtol=2**-8, atol=0)
+    torch.testing.assert_close(theirs.weight.float(), own.weight_quantizer(own.weight), rtol=2**-7, atol=0)
+    inputs = torch.randn(2, 16, 64).to(loaded.dtype)
+    unrounded = torch.nn.functional.linear(inputs.float(), own.weight)
+    assert error(theirs(inputs), own(inputs.float())) < error(unrounded, own(inputs.float())) / 4
 
 
 def test_the_folder_has_the_tokenizer_and_keeps_a_users_files(tmp_path):
@@ -67,7 +70,7 @@ def test_mxfp4_activations_are_told_of_the_rule_that_transformers_has(tmp_path):
 @pytest.mark.parametrize(
     ("preset", "overrides", "message"),
     [
-        ("int8_per_channel", ["activation.smooth=0.5"], "no norm before it can take on"),
+        ("int8_per_channel", ["activation.smooth=0.5", "target=layers"], "no norm before it can take on"),
         ("int4_weight_only", ["weight.block_size=48"], "blocks of 48 do not divide"),
         ("q4_0", [], "is q4_0"),
     ],

@@ -78,7 +78,7 @@ def _scheme(model: nn.Module, name: str, runner: Simulation) -> QuantizationSche
     if layer.input_quantizer.pre_quant_scale is not None and sole_absorber(model, name) is None:
         raise _refusal(
             f"the input of {name} is multiplied by smoothing factors, which no norm before it can take on. "
-            "Use quant.activation.smooth=auto or, for no smoothing, set quant.activation.calibrator=max"
+            "Use quant.activation.smooth=auto or, for none, quant.activation.calibrator=max quant.target=layers"
         )
     weights, inputs = (_arguments(each, layer.in_features) for each in (layer.weight_quantizer, layer.input_quantizer))
     scheme = QuantizationScheme(targets=[], weights=weights, input_activations=inputs)

@@ -56,7 +56,7 @@ def _layer_tensors(runner: Simulation, scheme: Any) -> dict[str, Tensor]:
     return found | _scales("input", quantizer, quantizer.grid(), (1,))
 
 
-def _state(model: nn.Module, found: dict[str, QuantizationScheme]) -> dict[str, Tensor]:
+def _state(model: nn.Module, found: dict[str, QuantizationScheme], dtype: torch.dtype) -> dict[str, Tensor]:
     state = float_state(model)
     for name, runner in runners(model).items():
         layer, weight = runner.layer, state.pop(f"{name}.weight")
@@ -66,7 +66,10 @@ def _state(model: nn.Module, found: dict[str, QuantizationScheme]) -> dict[str, 
         state |= {f"{name}.{key}": tensor for key, tensor in _layer_tensors(runner, found[name]).items()}
         if (factors := layer.input_quantizer.pre_quant_scale) is not None and (norm := sole_absorber(model, name)):
             state |= {each: state[each] * factors.to(state[each].dtype) for each in norm.parameters}
-    return state
+    return {
+        name: each.to(dtype) if each.dtype == torch.float32 and not name.endswith("global_scale") else each
+        for name, each in state.items()
+    }
 
 
 def _quantization_config(model: nn.Module, found: dict[str, QuantizationScheme]) -> QuantizationConfig:
@@ -89,13 +92,16 @@ def _quantization_config(model: nn.Module, found: dict[str, QuantizationScheme])
 def write(subject: Subject, path: Path) -> None:
     model: Any = deployable(subject.model)
     found = schemes(model)
-    state, config = _state(model, found), copy.deepcopy(model.config)
+    # Transformers unpacks 4-bit floats to bfloat16, and then runs in no other type.
+    has_fp4 = any(runners(model)[name].layer.weight_quantizer.spec.own_blocks for name in found)
+    dtype = torch.bfloat16 if has_fp4 else model.dtype
+    state, config = _state(model, found, dtype), copy.deepcopy(model.config)
     names = {module: f"{name}.weight" for name, module in model.named_modules()}
     head, embedding = names[model.get_output_embeddings()], names[model.get_input_embeddings()]
-    config.tie_word_embeddings = head in state and torch.equal(state[head], state[embedding])
+    config.tie_word_embeddings = head.removesuffix(".weight") not in found and torch.equal(state[head], state[embedding])
     if config.tie_word_embeddings:
         del state[head]
-    config.architectures, config.dtype, config.use_cache = [type(model).__name__], model.dtype, True
+    config.architectures, config.dtype, config.use_cache = [type(model).__name__], dtype, True
     config.save_pretrained(path)
     if model.can_generate():
         generation = copy.deepcopy(model.generation_config)

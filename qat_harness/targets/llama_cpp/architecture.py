@@ -27,6 +27,9 @@ def _objection(config: Any) -> str | None:
         return f"its activation is {config.hidden_act}, and llama.cpp would compute silu"
     if window and window < config.max_position_embeddings and "sliding_attention" in _layer_types(config):
         return "its attention has a sliding window, which llama.cpp would ignore"
+    own_head_size = getattr(config, "head_dim", None)
+    if config.model_type == "qwen2" and own_head_size not in (None, config.hidden_size // config.num_attention_heads):
+        return "its heads are together not as wide as the model, as llama.cpp's qwen2 has them"
     if config.model_type == "qwen3" and config.attention_bias:
         return "its attention has biases, which llama.cpp would ignore"
     return None
