@@ -165,8 +165,12 @@ def test_a_sweep_over_widths_suits_every_integer_preset(preset, bits):
 
 @pytest.mark.parametrize("preset", [name for name in PRESETS if name != "none"])
 def test_the_rules_of_choose_bits_suit_every_preset(preset):
-    model = placed(f"{preset} rules=[{{match:body,weight:{{format:int,num_bits:3}}}}]")
-    assert model.body.weight_quantizer.spec.label == "int3"
+    setting = f"{preset} rules=[{{match:body,weight:{{format:int,num_bits:3}}}}]"
+    if qh.QuantConfig.preset(preset).target == "llama_cpp":
+        with pytest.raises(ConfigError, match="only its own block types"):
+            placed(setting)
+        setting += " target=layers"
+    assert placed(setting).body.weight_quantizer.spec.label == "int3"
 
 
 @pytest.mark.parametrize(

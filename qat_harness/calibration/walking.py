@@ -31,7 +31,8 @@ class Stop(Protocol):
         """With copies of what the model may go on to overwrite."""
 
 
-Own, Exact = TypeVar("Own", bound=Stop), TypeVar("Exact", bound=Stop)
+Own = TypeVar("Own", bound=Stop)
+Exact = TypeVar("Exact", bound=Stop)
 Watch = Callable[[nn.Module, Iterable[Any], Forward | None, Callable[[Own], object]], None]  # runs, and visits stops
 _Reused = dict[str, dict[str, tuple[Tensor, Tensor]]]  # by layer, so that all passes quantize a weight once
 

@@ -107,8 +107,8 @@ def _train(section: nn.Module, samples: list[Sample], curvature: Tensor | None, 
         for each in weights:
             each.store()
     else:
-        for each, old in zip(vectors, before, strict=True):
-            each.copy_(old)
+        for vector, old in zip(vectors, before, strict=True):
+            vector.copy_(old)
 
 
 class Blockwise(Method):

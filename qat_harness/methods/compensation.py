@@ -16,7 +16,7 @@ from qat_harness.nn.quantizer import TensorQuantizer
 from qat_harness.numerics.granularity import as_stored
 
 _DAMPING = 0.02  # of the inputs' median variance, which is added to each
-_DOUBT = 0.5  # of an input's own variance, which is added to it if there are as many inputs as samples
+_DOUBT = 2.0  # of an input's own variance, which is added to it if there are as many inputs as samples
 _TRIED_OUTPUTS = 128
 _SPAN = 128  # inputs whose errors are handed on together
 

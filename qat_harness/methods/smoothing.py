@@ -18,8 +18,10 @@ def smoothed_layers(model: nn.Module) -> dict[str, float | str]:
     """Each layer that asks for it, with its `smooth`."""
     specs = {name: runner.layer.input_quantizer.spec for name, runner in runners(model).items()}
     return {
-        name: spec.smooth for name, spec in specs.items() if spec.smooth == FOLDED or (spec.enabled and spec.multiplies)
-    }  # type: ignore[misc]
+        name: spec.smooth
+        for name, spec in specs.items()
+        if spec.smooth is not None and (spec.smooth == FOLDED or (spec.enabled and spec.multiplies))
+    }
 
 
 def rounding_of(runner: Simulation) -> list[Any]:

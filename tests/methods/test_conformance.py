@@ -24,10 +24,11 @@ CASES = {
 pytestmark = [pytest.mark.parametrize("name", METHODS), pytest.mark.filterwarnings("ignore:On calibration data")]
 
 
-def stack(depth):
+def stack(depth, name):
     layers = nn.Sequential(*(each for _ in range(depth) for each in (nn.Linear(32, 32), nn.Tanh())))
-    layers[2] = nn.Sequential(nn.LayerNorm(32), layers[2])
-    layers[2][0].weight.data = torch.logspace(-1, 0.5, 32)
+    if name == "awq":  # whose factors fold into a norm
+        layers[2] = nn.Sequential(nn.LayerNorm(32), layers[2])
+        layers[2][0].weight.data = torch.logspace(-1, 0.5, 32)
     return qh.prune(layers)
 
 
@@ -37,7 +38,8 @@ def calibrated(dense, x, overrides, keywords):
 
 
 def test_it_brings_the_output_closer_to_float_and_disturbs_nothing_else(name):
-    dense, x, threads = stack(2), torch.randn(256, 32) * torch.logspace(-1, 0.5, 32) + 1, threading.active_count()
+    dense, x = stack(2, name), torch.randn(256, 32) * torch.logspace(-1, 0.5, 32) + 1
+    threads = threading.active_count()
     plain, model, again = (calibrated(dense, x, *case) for case in (([], {}), CASES[name], CASES[name]))
     assert error(model(x), dense(x)) < error(plain(x), dense(x))
     assert torch.equal(model(x), again(x))
@@ -47,7 +49,7 @@ def test_it_brings_the_output_closer_to_float_and_disturbs_nothing_else(name):
 
 def test_it_runs_a_layer_no_more_often_in_a_deeper_model(name):
     def calls_of_the_first_activation(depth):
-        dense, calls = stack(depth), []
+        dense, calls = stack(depth, name), []
         dense[1].register_forward_hook(lambda *_: calls.append(1))
         config = qh.QuantConfig.preset("int8_per_channel", *CASES[name][0], "num_bits=12", "weight.tune=false")
         x = torch.randn(16, 32)

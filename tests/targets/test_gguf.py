@@ -159,7 +159,9 @@ def test_with_no_llama_cpp_the_file_is_still_written(tmp_path, monkeypatch):
 
 
 def gpt2():
-    return transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=384, n_embd=32, n_layer=1, n_head=2, use_cache=False))
+    return transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(vocab_size=384, n_embd=32, n_layer=1, n_head=2, use_cache=False)
+    )
 
 
 @pytest.mark.parametrize(

@@ -165,7 +165,8 @@ class Stages:
         sparsity = self.config.sparsity
         calibration = self.config.calibration
         # Weights that may return cannot have been made up for.
-        batches = calibration.batches if calibration.gptq and sparsity.recompute_every is None else 0
+        by_error = calibration.method_keys()["gptq"] and sparsity.recompute_every is None
+        batches = calibration.batches if by_error else 0
 
         def pruned(model: nn.Module) -> None:
             inputs = self.calibration_inputs("statistics", batches) if batches else None

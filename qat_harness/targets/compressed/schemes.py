@@ -52,7 +52,7 @@ def _arguments(quantizer: TensorQuantizer, inputs: int) -> QuantizationArgs | No
         return None
     if spec.format not in (*_BLOCK_FLOATS, *_TYPES) or spec.num_bits > 8:
         raise _refusal(f"{quantizer.name} is {spec.label}, and it has integers up to 8 bits, FP8 E4M3, NVFP4 and MXFP4")
-    kind = _BLOCK_FLOATS.get(spec.format) or {"type": _TYPES[spec.format]} | _strategy(quantizer)
+    kind: dict[str, Any] = _BLOCK_FLOATS.get(spec.format) or {"type": _TYPES[spec.format]} | _strategy(quantizer)
     if inputs % kind.get("group_size", 1):
         raise _refusal(f"{quantizer.name} has {inputs} inputs, which its blocks of {kind['group_size']} do not divide")
     dynamic: Any = quantizer.layout is None and ("local" if spec.format == "nvfp4" else spec.dynamic)

@@ -98,7 +98,8 @@ def write(subject: Subject, path: Path) -> None:
     state, config = _state(model, found, dtype), copy.deepcopy(model.config)
     names = {module: f"{name}.weight" for name, module in model.named_modules()}
     head, embedding = names[model.get_output_embeddings()], names[model.get_input_embeddings()]
-    config.tie_word_embeddings = head.removesuffix(".weight") not in found and torch.equal(state[head], state[embedding])
+    is_head_dense = head.removesuffix(".weight") not in found
+    config.tie_word_embeddings = is_head_dense and torch.equal(state[head], state[embedding])
     if config.tie_word_embeddings:
         del state[head]
     config.architectures, config.dtype, config.use_cache = [type(model).__name__], dtype, True
