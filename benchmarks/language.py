@@ -1,6 +1,6 @@
 """A language model's KL divergence from float, beside llama-quantize, AutoRound and torchao, and by method.
 
-Every tool gets the same calibration text. Files are scored by llama-perplexity, and the rest on the same tokens in torch.
+Every tool gets the same calibration text. Files are scored by llama-perplexity, and the rest on the same tokens.
 """
 
 import argparse

@@ -23,7 +23,7 @@ from qat_harness.nn.simulation import Simulation, runners, standing_in
 
 # How far each kind of value can travel in all, however many the steps.
 _WEIGHT_TRAVEL = 0.5  # in steps of its grid
-_GAIN_TRAVEL = 0.1  # the logarithm of a scale, or a share of a norm's gain or of a bias
+_GAIN_TRAVEL = 0.03  # the logarithm of a scale, or a share of a norm's gain or of a bias
 _HELD_OUT = 8  # one batch in so many only judges the result
 _USUAL_TOKEN = 3  # times the median norm. A decoder's first token can be a thousand times that, and counts no more
 
@@ -102,7 +102,6 @@ def _train(section: nn.Module, samples: list[Sample], curvature: Tensor | None, 
     with standing_in(weights), _only_training(section, vectors):
         _descend(loss, weights, vectors, steps)
         end = _mean_loss(section, judged, curvature)
-    print("SEC", start, end, flush=True)
     if end < start:
         for each in weights:
             each.store()

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from qat_harness.formats.base import moved_by_gain
 from qat_harness.nn.simulation import Simulation, StandIn
 
 
@@ -15,7 +14,10 @@ def can_train(runner: Simulation, tied: set[Tensor]) -> bool:
 
 
 class LatentWeight(StandIn):
-    """`moved` and `log_gain` are what training changes. A pruned weight stays at zero."""
+    """Training changes `moved` and `log_gain`. A gain scales weights with their range, so that no code flips by chance.
+
+    A pruned weight stays at zero.
+    """
 
     def __init__(self, original: Simulation) -> None:
         super().__init__(original)
@@ -35,6 +37,8 @@ class LatentWeight(StandIn):
 
     def round(self) -> None:
         codec, self.latent = self.own.codec, self.start.addcmul(self.moved, self.step)
+        if self.learns_range:
+            self.latent *= self.own.granularity.spread(self.log_gain.exp(), self.latent)
         grid = self.own.as_stored(codec.grid(*self._range())) if self.learns_range else self.own.grid(self.latent)
         self.grid = codec.spread(grid, self.latent)
         self.rounded = codec.decode(codec.encode(self.latent, self.grid), self.grid).requires_grad_()
@@ -45,10 +49,8 @@ class LatentWeight(StandIn):
     def take_gradient(self) -> None:
         if (gradient := self.rounded.grad) is None:
             return
-        inside = self.own.codec.unclipped(self.latent, self.grid)
         if self.learns_range:
-            by_element = moved_by_gain(self.latent, self.rounded.detach(), inside).mul_(gradient)
-            self.log_gain.grad = self.own.granularity.rows(by_element).sum(-1)
+            self.log_gain.grad = self.own.granularity.rows(self.rounded.detach() * gradient).sum(-1)
         self.moved.grad = torch.mul(gradient, self.step, out=torch.empty_like(self.moved))
 
     def store(self) -> None:
