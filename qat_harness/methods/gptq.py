@@ -15,8 +15,6 @@ from qat_harness.methods.lattice import Lattice, rounds_freely, tied_weights
 from qat_harness.nn.quantizer import TensorQuantizer
 from qat_harness.nn.simulation import Simulation
 
-_KEPT_ERROR = 0.5  # other weights have made up for it, so later training should flip a code only with good reason
-
 
 def _searches_range(quantizer: TensorQuantizer) -> bool:
     """The `mse` calibrator can now weigh each error by what it costs."""
@@ -46,7 +44,7 @@ def _round(runner: Simulation, moments: Moments) -> None:
 
     settled = as_weight(compensate(in_order(weight), factor, settle)[:, back], weight)
     if settled.isfinite().all():
-        stored.copy_(runner.stored("weight", lattice.latent(settled, _KEPT_ERROR)))
+        stored.copy_(runner.stored("weight", lattice.latent(settled)))
 
 
 class Gptq(Method):

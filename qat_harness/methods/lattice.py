@@ -12,7 +12,7 @@ from qat_harness.nn.quantizer import TensorQuantizer
 from qat_harness.nn.simulation import Simulation
 from qat_harness.numerics.grid import Grid
 
-_CLEAR_OF_TIES = 0.98
+_KEPT_ERROR = 0.5  # other weights have made up for it, so later training should flip a code only with good reason
 
 
 def rounds_freely(runner: Simulation) -> bool:
@@ -56,10 +56,10 @@ class Lattice(NamedTuple):
     def nearest(self, x: Tensor) -> Tensor:
         return self.codec.decode(self.codec.encode(x.clamp(self.least, self.most), self.grid), self.grid)
 
-    def latent(self, x: Tensor, share: float = _CLEAR_OF_TIES) -> Tensor:
-        """A float weight that rounds as `x` does. It keeps a share of the way to another code, for later training."""
+    def latent(self, x: Tensor) -> Tensor:
+        """A float weight that rounds as `x` does. It keeps a part of the way to another code, for later training."""
         x, nearest = x.clamp(self.least, self.most), self.nearest(x)
-        near = nearest.lerp(x, share)
+        near = nearest.lerp(x, _KEPT_ERROR)
         if (is_inside := self.codec.unclipped(x, self.grid)) is not None:
             near = torch.where(is_inside, near, nearest)
         return near.clamp(self.least, self.most)
