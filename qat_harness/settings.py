@@ -68,7 +68,8 @@ class Settings(BaseModel):
             return cls.model_validate(data)
         except ValidationError as error:
             first = error.errors()[0]
-            key = ".".join(str(part) for part in (under, *first["loc"]) if part != "")
+            parts = map(str, (under, *first["loc"]))
+            key = ".".join(part for part in parts if part and not part.startswith("constrained-"))  # a union's member
             message = first["msg"].removeprefix("Value error, ")
             if first["type"] not in ("value_error", "missing"):
                 message = f"{message[0].lower()}{message[1:]}, not {first['input']!r}"

@@ -131,7 +131,7 @@ class Target(ABC):
     def require_runtime(self) -> None:
         if self.extra is not None and find_spec(self.extra) is None:
             raise ConfigError(
-                f"export={self.export} needs {self.extra}. Install qat_harness with its `{self.extra}` extra."
+                f"export={self.export} needs {self.runtime} support. Install qat_harness with its `{self.extra}` extra."
             )
 
     def refuse_unsupported(self, subject: Subject) -> None:

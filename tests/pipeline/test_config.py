@@ -24,7 +24,7 @@ def compose(*overrides):
 DEFAULT = compose()
 KEYS = [key for key in flatten(DEFAULT) if not key.endswith("_target_")]
 FREE_TEXT = {"output_dir", "cache_dir", "model.name", "model.checkpoint", "dataset.root"}
-FREE_TEXT |= {"logger.project", "logger.entity", "logger.group"}
+FREE_TEXT |= {"logger.project", "logger.entity", "logger.group", "deploy.outputs"}
 
 
 def refusal(key, value):
