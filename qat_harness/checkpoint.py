@@ -1,7 +1,9 @@
 """The model file: a Plan, mask records and tensors. It holds no code, and loads with `weights_only=True`."""
 
+import io
 import json
 import zipfile
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,14 +13,20 @@ from qat_harness.errors import CheckpointError, ConfigError
 from qat_harness.files import PathLike, replacing
 from qat_harness.integer.convert import Packed, install, packed_weights
 from qat_harness.integer.weight import TENSORS, PackedWeight, Packing
+from qat_harness.models.huggingface import from_folder
 from qat_harness.models.recipe import Recipe, rebuild, recipe_of
+from qat_harness.nn.adapters import is_lora, merged
+from qat_harness.nn.calling import tensors_in
 from qat_harness.nn.names import lineage
 from qat_harness.nn.quantizer import UNNAMED
 from qat_harness.nn.slots import slots
+from qat_harness.numerics import paging
+from qat_harness.numerics.shards import is_sharded, unsharded
 from qat_harness.plan import SITE_HOLDER, VERSION, MaskPlan, Plan, join
 from qat_harness.soundness import storable
-from qat_harness.sparsity.masks import expect_masks, is_mask_state, mask_plans, record
+from qat_harness.sparsity.masks import expect_masks, is_mask_state, mask_plans, record, serve_trainer
 from qat_harness.transform.apply import apply_plan, misfit, plan_of, require_plain
+from qat_harness.transform.pretrained_folders import SIDE_FILE
 from qat_harness.transform.provenance import moved_site
 from qat_harness.transform.state_hooks import BIAS_SHIFT, METADATA_KEY
 
@@ -27,13 +35,22 @@ Snapshot = dict[str, Any]
 
 
 def snapshot(model: nn.Module) -> Snapshot:
-    """The contents of a model file. Its tensors are copies on the CPU, and tied ones stay one."""
+    """The contents of a model file. Its tensors are on the CPU, and tied ones stay one.
+
+    They are copies, unless the model is large: that one must not change while the snapshot is in use.
+    """
+    is_large = paging.is_large(model)
     copies: dict[int, Tensor] = {}
     state = {}
     for key, value in model.state_dict(keep_vars=True).items():
         if isinstance(value, Tensor) and id(value) not in copies:
-            copies[id(value)] = value.detach().to("cpu", copy=True)
+            owns_storage = is_large and value.nbytes == value.untyped_storage().nbytes()
+            copies[id(value)] = value.detach().to("cpu", copy=not owns_storage)
         state[key] = copies.get(id(value), value)
+    return _described(model) | {"state": state}
+
+
+def _described(model: nn.Module) -> Snapshot:
     plan, recipe = plan_of(model), recipe_of(model)
     paths = {module: name for name, module in model.named_modules()}
     packed = {
@@ -49,7 +66,7 @@ def snapshot(model: nn.Module) -> Snapshot:
         "packed": packed,
     }
     # Through JSON, equal descriptions also pickle to equal bytes.
-    return json.loads(json.dumps(described)) | {"state": state}
+    return json.loads(json.dumps(described))
 
 
 def _state_misfit(model: nn.Module, file: Snapshot, plan: Plan | None) -> str | None:
@@ -115,34 +132,66 @@ def restore(stored: Snapshot, model: nn.Module, source: str = "The snapshot", sa
         apply_plan(model, plan)
     if stored["packed"]:
         model = install(model, _unpacked(stored))
-    for key, tensor in model.state_dict(keep_vars=True).items():
-        saved = stored["state"].get(key)
-        # The memory format picks the kernels, and with them the last bits of the result.
-        if isinstance(saved, Tensor) and saved.shape == tensor.shape and saved.stride() != tensor.stride():
-            tensor.data = torch.empty_like(saved, dtype=tensor.dtype, device=tensor.device)
+    _take_over_storage(model, stored["state"])
     try:
         model.load_state_dict(versioned(stored["state"], model))
     except RuntimeError as error:
         raise CheckpointError(f"{source} was saved from another model: {error}") from None
+    serve_trainer(model)
+    paging.release()
     return model
 
 
+def _take_over_storage(model: nn.Module, state: dict[str, Any]) -> None:
+    """Readies the model's tensors for loading. A paged weight becomes the stored one, which loading then passes by."""
+    for key, tensor in model.state_dict(keep_vars=True).items():
+        saved = state.get(key)
+        if not isinstance(saved, Tensor) or saved.shape != tensor.shape:
+            continue
+        if paging.is_paged(tensor) and paging.is_paged(saved):
+            tensor.data = saved
+        elif saved.stride() != tensor.stride() or paging.is_paged(tensor):
+            # The memory format picks the kernels, and with them the last bits of the result.
+            tensor.data = torch.empty_like(saved, dtype=tensor.dtype, device=tensor.device)
+
+
+def _is_large(path: PathLike) -> bool:
+    return Path(path).stat().st_size >= paging.LARGE
+
+
+def read_shared(path: Path, is_checked: bool = False) -> Any:
+    """`read_tensors` of a file whose tensors nothing will write to. Those of a large one are paged."""
+    contents = torch.load(path, weights_only=True, mmap=True) if is_checked else read_tensors(path)
+    if _is_large(path):
+        paging.share(tensors_in(contents), path.parent)
+    return contents
+
+
 def read_tensors(path: PathLike) -> Any:
-    """What `torch.save` wrote, if it is whole and holds only data."""
+    """What `torch.save` wrote, if it is whole and holds only data. A large file is mapped."""
     try:
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
                 if (damaged := archive.testzip()) is not None:
                     raise ValueError(f"{damaged} fails its checksum")
-        return torch.load(path, map_location="cpu", weights_only=True)
+        is_mapped = _is_large(path) and zipfile.is_zipfile(path)
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=is_mapped)
     except FileNotFoundError:
         raise CheckpointError(f"There is no file {path}.") from None
     except Exception as error:  # unpickling arbitrary bytes can fail in any way
         raise CheckpointError(f"{path} is truncated, damaged, or holds more than tensors and plain data.") from error
 
 
+class _Releasing(io.BufferedWriter):
+    def write(self, data: Any, /) -> int:
+        written = super().write(data)
+        if written > paging.LARGE // 256:
+            paging.release()
+        return written
+
+
 def write_tensors(contents: Any, path: PathLike) -> None:
-    with replacing(path) as scratch, scratch.open("wb") as file:
+    with replacing(path) as scratch, _Releasing(scratch.open("wb", buffering=0)) as file:
         try:
             torch.save(contents, file)
         except RuntimeError as error:  # torch's writer reports a full disk as a fault of its own
@@ -152,13 +201,27 @@ def write_tensors(contents: Any, path: PathLike) -> None:
 def save(model: nn.Module, path: PathLike) -> None:
     """Writes the model's weights, ranges, masks and Plan. An earlier file survives a failed write.
 
+    peft's adapters are merged. Under FSDP, call it on every rank: the first one writes.
+
     >>> model = qh.quantize(nn.Linear(16, 4), "int8_dynamic", torch.randn(8, 16))
     >>> qh.save(model, tmp_path / "model.pt")
     """
-    model = storable(model)
-    if plan_of(model) is None and any(quantizer.name != UNNAMED for quantizer in slots(model).values()):
-        raise CheckpointError("Pass the whole model that qh.quantize was given, or save its state_dict yourself.")
-    write_tensors(snapshot(model), path)
+    with unsharded(model) as was_sharded, merged(model) as plain:
+        plain = storable(plain)
+        if plan_of(plain) is None and any(quantizer.name != UNNAMED for quantizer in slots(plain).values()):
+            raise CheckpointError("Pass the whole model that qh.quantize was given, or save its state_dict yourself.")
+        if not was_sharded or torch.distributed.get_rank() == 0:
+            write_tensors(snapshot(plain), path)
+
+
+def save_additions(model: nn.Module, path: Path) -> None:
+    """A model file without the float model's own tensors, which `save_pretrained` has written beside it."""
+    if any(is_lora(each) or is_sharded(next(each.parameters(recurse=False), None)) for each in model.modules()):
+        return
+    added = tuple(f"{slot}." for slot in slots(model))
+    state = model.state_dict()
+    kept = {key: state[key].cpu() for key in state if key.startswith(added) or is_mask_state(key) or BIAS_SHIFT in key}
+    write_tensors(_described(model) | {"state": kept, "recipe": None}, path)
 
 
 def _as_snapshot(contents: Any) -> Snapshot | None:
@@ -197,14 +260,21 @@ def load(path: PathLike, model: nn.Module | None = None) -> Any:
 
     A run's `model.pt` needs only its path if the model is of a shipped kind. Otherwise pass a fresh float `model`,
     which is changed in place. So you can also open a quantized model's saved state dict, or a Lightning checkpoint:
-    pass a fresh one of whatever `quantize` was given.
+    pass a fresh one of whatever `quantize` was given. A folder of Hugging Face's Trainer needs only its path.
 
     >>> qh.save(qh.quantize(nn.Linear(16, 4), "int8_dynamic", torch.randn(8, 16)), tmp_path / "model.pt")
     >>> qh.load(tmp_path / "model.pt", nn.Linear(16, 4)).input_quantizer
     TensorQuantizer(uint8, axis=None, dynamic)
     """
-    stored = read_snapshot(path)
+    is_folder = Path(path).is_dir()
+    if is_folder and not Path(path, SIDE_FILE).exists():
+        raise CheckpointError(f"{path} is a folder, but not one that a quantized model's save_pretrained wrote.")
+    stored = read_snapshot(Path(path, SIDE_FILE) if is_folder else path)
     try:
+        if is_folder:
+            loaded = from_folder(str(path))
+            stored["state"] = loaded.state_dict() | stored["state"]
+            model = loaded if model is None else model
         if model is None:
             if stored["recipe"] is None:
                 raise CheckpointError(f"{path} holds a model of your own. Pass a fresh one: qh.load(path, model).")

@@ -10,6 +10,7 @@ from qat_harness.settings import Settings
 from qat_harness.spec import QuantSpec, Rule, TargetName
 
 VERSION = 4  # of the files that hold a Plan
+MASK = "__{}_mma_mask"  # a bool buffer beside a pruned weight, true where that is kept
 SITE_HOLDER = "site_quantizers"  # the child module that holds the quantizers of functional operations
 
 Treatment = Literal["quantized", "fused", "passes scale", "float"]

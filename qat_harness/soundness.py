@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor, nn
 
 from qat_harness.errors import ConfigError, ExportError
 from qat_harness.nn.folding import is_foldable
 from qat_harness.nn.simulation import runners
 from qat_harness.nn.slots import quantizers, refuse_if_disabled
+from qat_harness.numerics.paging import release
 from qat_harness.plan import join
 from qat_harness.sparsity.masks import mask_plans, regrown
 from qat_harness.spec import require_zero
@@ -30,6 +32,15 @@ def storable(model: nn.Module) -> nn.Module:
     return model
 
 
+def _extremes(tensor: Tensor) -> Tensor:
+    """They show any NaN or Inf, and take no memory."""
+    if tensor.numel() == 0 or not tensor.is_floating_point():
+        return tensor
+    found = torch.stack(tensor.detach().aminmax())
+    release(tensor)
+    return found
+
+
 def _bad_tensors(model: nn.Module) -> Iterator[str]:
     """A Parameter may hold Inf on purpose, as a table of forbidden transitions does, unless it is quantized."""
     must_be_finite: dict[str, Tensor | None] = {}
@@ -38,8 +49,10 @@ def _bad_tensors(model: nn.Module) -> Iterator[str]:
     for name, module in model.named_modules():
         if is_foldable(module):
             must_be_finite |= dict(module.named_buffers(name, recurse=False))
-    yield from (name for name, parameter in model.named_parameters() if parameter.isnan().any())
-    yield from (name for name, tensor in must_be_finite.items() if tensor is not None and not tensor.isfinite().all())
+    yield from (name for name, parameter in model.named_parameters() if _extremes(parameter).isnan().any())
+    yield from (
+        name for name, each in must_be_finite.items() if each is not None and not _extremes(each).isfinite().all()
+    )
     for quantizer in quantizers(model):
         if quantizer.amax is not None and not quantizer.amax.isfinite().all():
             yield f"The range of {quantizer.name}"

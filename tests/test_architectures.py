@@ -99,5 +99,6 @@ def exercise(make, folder):
 def test_quantizes_trains_reloads_and_exports(name, tmp_path):
     model, ops = exercise(MODELS[name], tmp_path)
     assert ops["QLinearConv"] == sum(isinstance(each, nn.Conv2d) for each in model.modules())
-    assert ops["QGemm"] >= sum(isinstance(each, nn.Linear) for each in model.modules())
-    assert not ops["Conv"] + ops["FusedConv"] + ops["Gemm"] + ops["FusedGemm"]
+    gated = sum(name.endswith("down_proj") for name, _ in model.named_modules())  # whose inputs stay float
+    assert ops["QGemm"] >= sum(isinstance(each, nn.Linear) for each in model.modules()) - gated
+    assert not ops["Conv"] + ops["FusedConv"] and ops["Gemm"] + ops["FusedGemm"] <= gated

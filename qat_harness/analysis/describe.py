@@ -8,6 +8,7 @@ from torch import nn
 
 from qat_harness.analysis.choices import chosen_keys
 from qat_harness.integer.convert import kernels
+from qat_harness.nn.adapters import merged
 from qat_harness.nn.quantizer import UNNAMED, TensorQuantizer
 from qat_harness.nn.simulation import runners
 from qat_harness.nn.slots import slots
@@ -102,7 +103,11 @@ def describe(model: nn.Module) -> pd.DataFrame:
     >>> table[["name", "status", "sparsity"]].values.tolist()
     [['weight', 'pruned', 0.5]]
     """
-    model = fitting(model)
+    with merged(model) as plain:
+        return _table(fitting(plain))
+
+
+def _table(model: nn.Module) -> pd.DataFrame:
     plan = plan_of(model)
     notes = [
         {"name": note.name, "kind": note.kind, "status": note.treatment, "op": note.op, "reason": note.reason}

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from qat_harness.errors import CalibrationError, ConfigError
 from qat_harness.methods.ranges.method import weight_range
+from qat_harness.nn.adapters import merged
 from qat_harness.nn.calling import Forward, call, evaluating, tensors_in
 from qat_harness.nn.frames import in_frame
 from qat_harness.nn.quantizer import TensorQuantizer
@@ -136,7 +137,11 @@ def sensitivity(
     >>> qh.sensitivity(model, [x])[["layer", "kind"]].values.tolist()
     [['0', 'weight'], ['0', 'activation']]
     """
-    model = fitting(model)
+    with merged(model) as plain:
+        return _table(fitting(plain), batches, forward, num_bits)
+
+
+def _table(model: nn.Module, batches: Iterable[Any], forward: Forward | None, num_bits: Sequence[int]) -> pd.DataFrame:
     refuse_if_disabled(model)
     if not runners(model):
         raise ConfigError("The model has no quantized layer. Call qh.quantize and qh.calibrate first.")

@@ -6,7 +6,8 @@ from torch import nn
 
 from qat_harness.nn.simulation import runners
 from qat_harness.pattern import Pattern
-from qat_harness.sparsity.masks import LOADED, MASK, mask_plans
+from qat_harness.plan import MASK
+from qat_harness.sparsity.masks import LOADED, mask_plans
 
 
 def _position_bits(name: str, elements: int, kept: int) -> float:
@@ -22,7 +23,7 @@ def _position_bits(name: str, elements: int, kept: int) -> float:
 def theoretical_size(model: nn.Module) -> dict[str, float]:
     """`packed_bytes` counts codes, scales, zero points, sparsity metadata and float parameters, tied weights once."""
     parameters = {id(each): each for name, each in model.named_parameters() if not name.endswith("log_gain")}
-    bits, extra = dict.fromkeys(parameters, 32), dict.fromkeys(parameters, 0.0)
+    bits, extra = {key: 8 * each.itemsize for key, each in parameters.items()}, dict.fromkeys(parameters, 0.0)
     kept = {key: each.numel() for key, each in parameters.items()}
     for runner in runners(model).values():
         for name in runner.weights:
@@ -43,5 +44,5 @@ def theoretical_size(model: nn.Module) -> dict[str, float]:
         "parameters": count,
         "sparsity": 1 - sum(kept.values()) / max(count, 1),
         "packed_bytes": math.ceil(packed / 8),
-        "float_bytes": 4 * count,
+        "float_bytes": sum(each.nbytes for each in parameters.values()),
     }

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from qat_harness.formats.base import Codec
 from qat_harness.numerics.grid import Grid
+from qat_harness.numerics.pieces import ranges_by_rows
 
 _STEPS_IN_AN_OCTAVE, _STEPS_BEYOND = 20, 5
 _MIRRORED = 9  # of the widest candidates
@@ -18,6 +19,12 @@ def _shares(num_bits: int) -> list[float]:
 
 def searched_range(codec: Codec, weight: Tensor, costs: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """`(amin, amax)`. `costs` is shaped as the weight."""
+    if codec.granularity.axis is None or codec.spec.axis == 1:
+        return _searched(codec, weight, costs)
+    return ranges_by_rows(lambda rows: _searched(codec, weight[rows], None if costs is None else costs[rows]), weight)
+
+
+def _searched(codec: Codec, weight: Tensor, costs: Tensor | None) -> tuple[Tensor, Tensor]:
     weight = weight.detach().float()
     amin, amax = codec.extremes(weight)
     rows = codec.granularity.rows(weight).contiguous()

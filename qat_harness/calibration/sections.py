@@ -45,7 +45,7 @@ class Entry:
 
     def kept(self) -> Self:
         """A section may change what it is given, as attention does with a cache of keys."""
-        return copied(self)  # type: ignore[type-var]
+        return copied(self)
 
     def result(self, section: nn.Module) -> Tensor | None:
         fresh = self.kept()

@@ -84,13 +84,14 @@ def hold_out(indices: Tensor, fraction: float) -> tuple[Tensor, Tensor]:
     return indices[held:], indices[:held]
 
 
-def digest(*parts: Any) -> str:
+def digest(*parts: Any, after_each: Callable[[Tensor], None] = lambda _: None) -> str:
     """A short hash of the parts: of a tensor's contents, and of anything else's repr."""
     found = hashlib.sha256()
     for part in parts:
         if isinstance(part, Tensor):
             found.update(f"{part.dtype}{tuple(part.shape)}".encode())
             found.update(part.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)
+            after_each(part)
         else:
             found.update(repr(part).encode())
     return found.hexdigest()[:20]

@@ -1,12 +1,14 @@
 """Text for a language model, which may also come as JSON Lines of `text` or of chat `messages`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from qat_harness.data.base import Data, Sampling
+from qat_harness.data.base import Data, Sampling, digest
 from qat_harness.data.chats import chat_data
-from qat_harness.data.table_file import Table, check_size, place_of, read_file
-from qat_harness.data.text import as_bytes, read_text, text_data
+from qat_harness.data.corpus import Corpus
+from qat_harness.data.table_file import Table, place_of, read_file
+from qat_harness.data.text import LARGEST_TEXT, as_bytes, read_text, text_data
 from qat_harness.data.text_layout import JSON_LINES, text_files
 from qat_harness.errors import DataError
 
@@ -29,26 +31,34 @@ def _documents(table: Table) -> list[str]:
     return [text for text in found.values() if text.strip()]
 
 
-def language_data(root: Path, sampling: Sampling, length: int, tokenizer: Any) -> Data:
-    """With no `tokenizer`, the tokens are bytes."""
+def _encode(tokenizer: Any, text: str) -> list[int]:
+    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+
+def _identity(tokenizer: Any) -> str:
+    if tokenizer is None:
+        return "bytes"
+    return digest(tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items()))
+
+
+def language_data(root: Path, sampling: Sampling, length: int, tokenizer: Any, cache: Path) -> Data:
+    """With no `tokenizer`, the tokens are bytes. Those of a large text are kept in `cache`."""
     files = text_files(root)
     paths = [path for each in files.values() for path in each]
-    check_size(root, sum(path.stat().st_size for path in paths))
+    encode = as_bytes if tokenizer is None else partial(_encode, tokenizer)
+    ending = getattr(tokenizer, "eos_token", None) or "\n\n"
+    if sum(path.stat().st_size for path in paths) > LARGEST_TEXT:
+        corpus = Corpus(encode, _identity(tokenizer), ending, cache)
+        return text_data(root, sampling, length, encode, mapped=corpus.tokens)
     tables = {path: read_file(path) for path in paths if path.suffix.lower() in JSON_LINES}
     chats = {path: _column(table, "messages") for path, table in tables.items()}
     if any(each is not None for found in chats.values() for each in found.values()):
-        if plain := [path for path in paths if path not in chats]:
-            raise DataError(f"{root} holds chats, but {plain[0]} is plain text. A data set is one or the other.")
         by_split = {
             split: {at: chat for path in own for at, chat in chats[path].items()} for split, own in files.items()
         }
         return chat_data(by_split, sampling, length, tokenizer)
-    ending = getattr(tokenizer, "eos_token", None) or "\n\n"
 
     def read(path: Path) -> str:
         return "".join(text + ending for text in _documents(tables[path])) if path in tables else read_text(path)
 
-    def encode(text: str) -> list[int]:
-        return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-
-    return text_data(root, sampling, length, as_bytes if tokenizer is None else encode, read)
+    return text_data(root, sampling, length, encode, read)

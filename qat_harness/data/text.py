@@ -13,7 +13,7 @@ from qat_harness.data.in_memory import Batches
 from qat_harness.data.text_layout import text_files
 from qat_harness.errors import DataError
 
-LARGEST_TEXT = 2**28  # bytes in all; it is tokenized in memory
+LARGEST_TEXT = 2**28  # bytes in all that are tokenized in memory
 
 
 def as_bytes(text: str) -> list[int]:
@@ -32,7 +32,7 @@ def read_text(path: Path) -> str:
 
 
 def _batch(sequences: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
-    return sequences[indices, :-1], sequences[indices, 1:]
+    return sequences[indices, :-1].long(), sequences[indices, 1:].long()
 
 
 def text_data(
@@ -41,15 +41,18 @@ def text_data(
     length: int,
     encode: Callable[[str], list[int]],
     read: Callable[[Path], str] = read_text,
+    mapped: Callable[[list[Path]], tuple[Tensor, str]] | None = None,
 ) -> Data:
-    """Batches are `(tokens, next tokens)`. A missing split is cut from the end of the training text."""
-    files = text_files(root)
-    size = sum(path.stat().st_size for paths in files.values() for path in paths)
-    if size > LARGEST_TEXT:
-        raise DataError(f"{root} holds {size >> 20} MiB of text; the limit is {LARGEST_TEXT >> 20} MiB.")
-    found = {}
+    """Batches are `(tokens, next tokens)`. A missing split is cut from the end of the training text.
+
+    `mapped` gives the tokens of a large text, with a name for them, in the place of `encode` and `read`.
+    """
+    files, found, names = text_files(root), {}, {}
     for split, paths in files.items():
-        tokens = torch.tensor(encode("".join(map(read, paths))))
+        if mapped is None:
+            tokens = torch.tensor(encode("".join(map(read, paths))))
+        else:
+            tokens, names[split] = mapped(paths)
         missing_splits = 3 - len(files)
         sequences = 1 + missing_splits if split == "train" else 1
         needed = length * sequences + 1
@@ -69,5 +72,7 @@ def text_data(
         split: Batches(torch.arange(len(each)), partial(_batch, each), sampling.batch_size, shuffle=split == "train")
         for split, each in found.items()
     }
-    fingerprint = digest(found["train"], found["val"], found["test"], sampling.batch_size)
+    splits = [found[split] for split in ("train", "val", "test")]
+    identity = splits if mapped is None else [names, *((each.shape, each.storage_offset()) for each in splits)]
+    fingerprint = digest(*identity, sampling.batch_size)
     return Data(**loaders, calibration=loaders["train"], fingerprint=fingerprint, shape=(length,))

@@ -52,6 +52,10 @@ def text_files(root: Path) -> dict[str, list[Path]]:
     for entry in sorted([*splits, *unnamed]):
         for path in filter(_is_text, files_under(entry) if entry.is_dir() else [entry]):
             found.setdefault(splits.get(entry, "train"), []).append(path)
+    plain = {split: [each for each in paths if each.suffix.lower() not in JSON_LINES] for split, paths in found.items()}
+    if any(plain.values()):  # beside which JSON Lines may well be about the text
+        found = {split: paths for split, paths in plain.items() if paths}
+        unnamed = [path for path in unnamed if path.suffix.lower() not in JSON_LINES]
     if "train" not in found:
         raise DataError(
             f"{root} has no training text: no {' or '.join(_SUFFIXES)} file other than val, test and the likes of "

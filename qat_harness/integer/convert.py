@@ -15,6 +15,7 @@ from qat_harness.integer.runner import IntegerRunner
 from qat_harness.integer.semi_structured import use_semi_structured
 from qat_harness.integer.weight import PackedWeight
 from qat_harness.models.recipe import recipe_of, remember
+from qat_harness.nn.adapters import merged
 from qat_harness.nn.calling import copied
 from qat_harness.nn.frames import FoldedForward, FramedForward, WrappedForward
 from qat_harness.nn.freezing import FrozenWeight, freeze
@@ -187,9 +188,10 @@ def convert(model: nn.Module, *, semi_structured: bool = False) -> Any:
     >>> qh.convert(model).packed.codes.dtype
     torch.int8
     """
-    model = deployable(model)
-    plan, converted = plan_of(model), copied(model).eval()
-    if packed_weights(model):
+    with merged(model) as plain:
+        model = deployable(plain)
+        plan, converted = plan_of(model), copied(model).eval()
+    if packed_weights(converted):
         raise ExportError("The model is already converted.")
     if plan is None and not semi_structured:
         raise UnsupportedError(

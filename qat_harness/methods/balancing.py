@@ -15,7 +15,9 @@ from qat_harness.calibration.probing import Call, by_channel, probe
 from qat_harness.methods.driver import Calibration
 from qat_harness.nn.simulation import Simulation, runners
 from qat_harness.nn.slots import bypassed
+from qat_harness.nn.streaming import resident
 from qat_harness.numerics.granularity import Granularity, as_stored, channels_first
+from qat_harness.numerics.paging import release
 from qat_harness.plan import Absorber
 
 _NORM, _ROUNDS, _MOST_ROWS = 8, 20, 2048
@@ -58,7 +60,8 @@ class _Noise:
 
     def __init__(self, runner: Simulation, inputs: Inputs) -> None:
         self.weight, self.activation = runner.quantizer("weight").spec, runner.layer.input_quantizer.spec
-        stored = runner.to_quantize("weight", runner.layer.weight.detach())
+        with resident(runner.layer):
+            stored = runner.to_quantize("weight", runner.layer.weight.detach())
         weight = channels_first(stored, runner.weights["weight"])
         stride = max(1, len(weight) // _MOST_ROWS)
         rows = weight[::stride].movedim(1, -1).flatten(0, -2).double()
@@ -111,7 +114,7 @@ def can_balance(runner: Simulation) -> bool:
 
 def divide_outputs(model: nn.Module, absorber: Absorber, factors: Tensor) -> None:
     for parameter in map(model.get_parameter, absorber.parameters):
-        parameter.div_(factors.view(-1, *[1] * (parameter.ndim - 1)))
+        parameter.div_(factors.view(-1, *[1] * (parameter.ndim - 1)).to(parameter.device))
 
 
 def fold_balanced(model: nn.Module, absorbers: list[Absorber], inputs: dict[str, Inputs]) -> None:
@@ -126,4 +129,6 @@ def fold_balanced(model: nn.Module, absorbers: list[Absorber], inputs: dict[str,
         by_input = _repeated(factors, absorber.run, absorber.repeats)
         for runner, _ in readers:
             weight = runner.layer.weight
-            weight.mul_(as_stored(by_input.view(1, -1, *[1] * (weight.ndim - 2)), runner.weights["weight"]))
+            with resident(runner.layer):
+                weight.mul_(as_stored(by_input.view(1, -1, *[1] * (weight.ndim - 2)), runner.weights["weight"]))
+        release()

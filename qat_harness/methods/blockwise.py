@@ -20,6 +20,7 @@ from qat_harness.methods.latent import LatentWeight, can_train
 from qat_harness.methods.lattice import tied_weights
 from qat_harness.nn.calling import evaluating
 from qat_harness.nn.simulation import Simulation, runners, standing_in
+from qat_harness.nn.streaming import resident
 
 # How far each kind of value can travel in all, however many the steps.
 _WEIGHT_TRAVEL = 0.5  # in steps of its grid
@@ -135,4 +136,5 @@ class Blockwise(Method):
             for name, own, exact in stops:
                 if len(own) == len(exact) and all(each.result is not None and each.result.numel() for each in exact):
                     samples = [(entry, wanted.result) for entry, wanted in zip(own, exact, strict=True)]
-                    _train(model.get_submodule(name), samples, found.get(name), tied, self.setting)
+                    with resident(section := model.get_submodule(name)):
+                        _train(section, samples, found.get(name), tied, self.setting)

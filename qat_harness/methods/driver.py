@@ -19,12 +19,16 @@ from qat_harness.calibration.sample import Sample
 from qat_harness.errors import CalibrationError, ConfigError, HarnessWarning
 from qat_harness.methods import METHODS, MethodKeys
 from qat_harness.methods.base import Method
+from qat_harness.nn.adapters import merged
 from qat_harness.nn.calling import Forward, copied, evaluating, map_tensors
 from qat_harness.nn.simulation import runners
-from qat_harness.nn.slots import refuse_if_disabled
+from qat_harness.nn.slots import quantizers, refuse_if_disabled
+from qat_harness.nn.streaming import resident
+from qat_harness.numerics.paging import make_writable
 from qat_harness.transform.fit import fitting
 
 Gather = Callable[[], SlotStatistics]
+_RANGES = ("_amax", "_amin", "_follows")  # which the float model never reads
 
 
 def chosen_methods(model: nn.Module, keys: Mapping[str, Any]) -> dict[str, Method]:
@@ -69,6 +73,8 @@ class Calibration:
     @torch.no_grad()
     def observe(self, cache: Callable[[Gather], SlotStatistics] | None = None) -> None:
         """Gathers the statistics in one pass. A `cache` may have them already, and gets some that serve any recipe."""
+        if self.preparations:
+            make_writable(self.model)
         for method in self.methods.values():
             method.prepare(self)
 
@@ -83,18 +89,23 @@ class Calibration:
         """Lets each method work on the model, and then on its blocks."""
         self.sample.complete(self.model, self.batches)
         for method in self.methods.values():
+            if method.rereads_batches and (method.uses("on_model") or method.uses("on_block")):
+                _ = self.reference
+                make_writable(self.model)
             with torch.no_grad():
                 method.on_model(self)
             if method.uses("on_block"):
                 walk = blocks(self.model, self.reference, list(self.batches), self.forward)
                 with evaluating(self.model), closing(walk):
                     for block in walk:
-                        method.on_block(block)
+                        with resident(block.runner.layer):
+                            method.on_block(block)
 
     @cached_property
     def reference(self) -> nn.Module:
-        """A copy of the model, which a method asks for before it changes what the float model computes."""
-        return copied(self.model)
+        """A copy of the model from before the first method that changes what the float model computes."""
+        ranges = [buffer for each in quantizers(self.model) for name, buffer in each.named_buffers() if name in _RANGES]
+        return copied(self.model, ranges, pages_out=True)
 
     def fidelity(self) -> Fidelity:
         return Fidelity(self.model, self.sample, vars(self).get("reference"))
@@ -143,9 +154,10 @@ def calibrate(
         raise CalibrationError("`batches` is one tensor. Pass an iterable of batches, such as [x] or x.split(64).")
     keys: dict[str, Any] = {"awq": awq, "gptq": gptq, "blockwise": blockwise, "adaround": adaround}
     keys |= {"bias_correction": bool(bias_correction)} | other_methods
-    calibration = Calibration(fitting(model), batches, forward, keys)
-    calibration.observe()
-    calibration.fit()
-    if (warning := calibration.warning()) is not None:
-        warnings.warn(warning, HarnessWarning, stacklevel=2)
+    with merged(model) as plain:
+        calibration = Calibration(fitting(plain), batches, forward, keys)
+        calibration.observe()
+        calibration.fit()
+        if (warning := calibration.warning()) is not None:
+            warnings.warn(warning, HarnessWarning, stacklevel=2)
     return model

@@ -9,6 +9,7 @@ from qat_harness.methods.balancing import Inputs, balanced, fold_balanced, seen_
 from qat_harness.methods.base import Method
 from qat_harness.methods.driver import Calibration
 from qat_harness.nn.simulation import Simulation, runners
+from qat_harness.nn.streaming import resident
 from qat_harness.numerics.granularity import as_stored, channels_first
 from qat_harness.spec import AUTO, FOLDED
 from qat_harness.transform.apply import plan_of
@@ -31,7 +32,8 @@ def rounding_of(runner: Simulation) -> list[Any]:
 
 
 def _by_alpha(runner: Simulation, inputs: Inputs, alpha: float) -> Tensor:
-    weight_amax = channels_first(runner.layer.weight, runner.weights["weight"]).abs().amax(0).float()
+    with resident(runner.layer):
+        weight_amax = channels_first(runner.layer.weight, runner.weights["weight"]).abs().amax(0).float()
     is_used = (inputs.amax > 0) & (weight_amax > 0)
     return torch.where(is_used, inputs.amax**alpha / weight_amax ** (1 - alpha), 1)
 

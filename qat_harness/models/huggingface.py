@@ -36,11 +36,11 @@ def _auto_class(config: Any, task: str | None, num_classes: int | None) -> Any:
     return getattr(transformers, "AutoModelForCausalLM" if num_classes is None else f"AutoModelFor{_HEADS[task]}")
 
 
-def _untrained(config: Any, task: str | None, num_classes: int | None) -> Any:
+def _untrained(config: Any, task: str | None, num_classes: int | None, dtype: str) -> Any:
     auto = _auto_class(config, task, num_classes)
     if _is_only_backbone(config, task):
         return auto(config)
-    return auto.from_config(config, dtype="float32", trust_remote_code=False)
+    return auto.from_config(config, dtype=dtype, trust_remote_code=False)
 
 
 def _completed(loaded: Any, config: Any, task: str | None, num_classes: int | None) -> nn.Module:
@@ -61,7 +61,7 @@ def _settings(name: str, config: Any, task: str | None, num_classes: int | None)
 
 
 def model(
-    name: str, task: str | None, num_classes: int | None, pretrained: bool, options: Options
+    name: str, task: str | None, num_classes: int | None, pretrained: bool, options: Options, dtype: str
 ) -> tuple[nn.Module, Options]:
     """The model and its configuration. With no task, it is an image classifier or, with no classes, predicts tokens."""
     config = huggingface_config(name)
@@ -73,7 +73,7 @@ def model(
             loaded, report = _auto_class(config, task, num_classes).from_pretrained(
                 name,
                 config=config,
-                dtype="float32",
+                dtype=dtype,
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
                 trust_remote_code=False,
@@ -81,7 +81,7 @@ def model(
             heads = () if num_classes is None else (num_classes, num_classes + (task == "detection"))  # "no object"
             warn_of_fresh(name, [key for key, _, shape in report["mismatched_keys"] if shape[0] not in heads])
         else:
-            loaded = _untrained(config, task, num_classes)
+            loaded = _untrained(config, task, num_classes, dtype)
     return _completed(loaded, config, task, num_classes).train(), json.loads(config.to_json_string(use_diff=False))
 
 
@@ -97,11 +97,21 @@ def _inert(stored: Any) -> Any:
     return {key: _inert(value) for key, value in stored.items() if not _may_download(key, value)}
 
 
-def from_stored(task: str | None, num_classes: int | None, stored: Options) -> nn.Module:
+def from_stored(task: str | None, num_classes: int | None, stored: Options, dtype: str) -> nn.Module:
     """With random weights, from the configuration that `model` gave."""
     with fetching(str(stored.get("model_type"))):
         config = library("transformers").AutoConfig.for_model(**_inert(stored))
-        return _completed(_untrained(config, task, num_classes), config, task, num_classes)
+        return _completed(_untrained(config, task, num_classes, dtype), config, task, num_classes)
+
+
+def from_folder(folder: str) -> nn.Module:
+    """The float model that `save_pretrained` wrote, in its own class and type."""
+    config, transformers = huggingface_config(folder), library("transformers")
+    with fetching(folder):
+        cls = getattr(transformers, config.architectures[0], None)
+        if not (isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)):
+            raise ValueError(f"Transformers has no {config.architectures[0]}")
+        return getattr(cls, "from_pretrained")(folder, dtype="auto")  # noqa: B009
 
 
 def load_tokenizer(name: str) -> Any:

@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from qat_harness.errors import ConfigError, suggestion
 from qat_harness.models import huggingface, small, zoo
@@ -31,6 +33,21 @@ class Recipe(Settings):
     options: dict[str, Any] = {}
     # None: it classifies images or, with no classes, predicts tokens.
     task: Literal["segmentation", "detection", "text_classification"] | None = None
+    dtype: Literal["float32", "bfloat16"] = "float32"
+
+
+def _cast_inputs(model: nn.Module, args: Any, kwargs: Any) -> Any:
+    dtype = next(each.dtype for each in model.parameters() if each.is_floating_point())
+    return tree_map_only(Tensor, lambda each: each.to(dtype) if each.is_floating_point() else each, (args, kwargs))
+
+
+def in_dtype(model: nn.Module, dtype: str | None) -> nn.Module:
+    """In bfloat16 it still takes float32 inputs. A library that has built it so may have kept some buffers wider."""
+    if dtype == "bfloat16":
+        if any(each.dtype == torch.float32 for each in model.parameters()):
+            model.bfloat16()
+        model.register_forward_pre_hook(_cast_inputs, with_kwargs=True)
+    return model
 
 
 def _shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
@@ -76,17 +93,17 @@ def build(recipe: Recipe, pretrained: bool) -> nn.Module:
         elif recipe.source == "timm":
             model = zoo.timm_model(name, classes, recipe.shape, pretrained, options)
         else:
-            model, options = huggingface.model(name, task, classes, pretrained, options)
+            model, options = huggingface.model(name, task, classes, pretrained, options, recipe.dtype)
     except TypeError as error:
         raise ConfigError(f"model.options do not suit {name}: {error}") from error
     remember(model, recipe.changed(options=options))
-    return model
+    return in_dtype(model, recipe.dtype)
 
 
 def rebuild(recipe: Recipe) -> nn.Module:
     """Builds the recipe's model with random weights."""
     if recipe.source != "huggingface":
         return build(recipe, pretrained=False)
-    model = huggingface.from_stored(recipe.task, recipe.num_classes, recipe.options)
+    model = huggingface.from_stored(recipe.task, recipe.num_classes, recipe.options, recipe.dtype)
     remember(model, recipe)
-    return model
+    return in_dtype(model, recipe.dtype)

@@ -12,8 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from qat_harness.numerics import paging
+
+DEVICE_KEY = "_computes_on"  # an attribute of each module of a streamed model, whose weights may be elsewhere
 Forward = Callable[[nn.Module, Any], Any]
-Model = TypeVar("Model", bound=nn.Module)
+Model = TypeVar("Model")
 
 
 def split_inputs(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -24,11 +27,13 @@ def split_inputs(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 
 def device_of(model: nn.Module) -> torch.device | None:
-    return next((tensor.device for tensor in chain(model.parameters(), model.buffers())), None)
+    tensors = chain(model.parameters(), model.buffers())
+    return vars(model).get(DEVICE_KEY) or next((tensor.device for tensor in tensors), None)
 
 
 def call(model: nn.Module, inputs: Any, through: Callable[..., Any] | None = None) -> Any:
     """Calls the model on a copy of the inputs on its own device, so that in-place operations spare the original."""
+    paging.release()
     device, given = device_of(model), split_inputs(inputs)
     copies = {id(tensor): tensor.to(device, copy=True) for tensor in tensors_in(given)}  # one given twice stays one
     args, kwargs = map_tensors(lambda tensor: copies.get(id(tensor), tensor), given)
@@ -97,10 +102,16 @@ class _CuttingGraphs(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def copied(model: Model, shared: Iterable[Any] = ()) -> Model:
-    """A deep copy, but for what is `shared`. It also serves a model that has kept results of its last forward."""
+def copied(model: Model, shared: Iterable[Any] = (), pages_out: bool = False) -> Model:
+    """A deep copy, but for what is `shared`. It also serves a model that has kept results of its last forward.
+
+    Paged weights stay paged. With `pages_out`, so do those of any large model.
+    """
+    known = {id(each): each for each in shared}
+    if isinstance(model, nn.Module):
+        known |= paging.paged_copies(model, known, pages_out)
     with _CuttingGraphs():
-        return copy.deepcopy(model, {id(each): each for each in shared})
+        return copy.deepcopy(model, known)
 
 
 def uncompiled(model: nn.Module) -> nn.Module:

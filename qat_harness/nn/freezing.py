@@ -1,6 +1,6 @@
 """`freeze`: a trained model's weights as the codes, scales and folded biases that every deployed form is made of."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 from qat_harness.nn.folding import fitting_scale, folded_bias, folded_scale, gain_of, per_output, simulated_gain
 from qat_harness.nn.simulation import Simulation, StandIn, runners, standing_in
 from qat_harness.numerics.grid import Grid
+from qat_harness.numerics.pieces import grid_of_rows, row_slices
 
 _WEIGHT_HOOKS = WeightNorm | SpectralNorm | BasePruningMethod
 _Operands = dict[str, tuple[Tensor, Tensor | None]]  # by the weight's name: the weight, and the bias that goes with it
@@ -84,6 +85,18 @@ def _frozen_weights(runner: Simulation, operands: _Operands) -> dict[str, Frozen
 def freeze_layer(runner: Simulation) -> dict[str, FrozenWeight]:
     """One layer's stored weights, for a writer that need not hold all the codes at once."""
     return _frozen_weights(runner, _stored_operands(runner))
+
+
+@torch.no_grad()
+def freeze_rows(runner: Simulation) -> Iterator[FrozenWeight]:
+    """A few rows at a time, of a weight that has no BatchNorm to fold. The bias is left aside."""
+    quantizer, arranged = runner.quantizer("weight"), runner.arranged("weight", runner.layer.weight)
+    whole = quantizer.grid(arranged)
+    for rows in row_slices(arranged):
+        grid = grid_of_rows(whole, rows)
+        yield FrozenWeight(
+            quantizer.codec.encode(arranged[rows], quantizer.codec.spread(grid, arranged[rows])), grid, None
+        )
 
 
 @torch.no_grad()

@@ -12,8 +12,10 @@ from qat_harness.formats.integer import PairedInteger
 from qat_harness.kernels.autograd import rectify_and_quantize
 from qat_harness.nn.memo import Memo, can_remember
 from qat_harness.nn.range_state import RangeState
+from qat_harness.numerics import pieces
 from qat_harness.numerics.granularity import Granularity, as_stored, channels_first
 from qat_harness.numerics.grid import Grid, grid_for, learned_gain, straight_through, with_exact_ties
+from qat_harness.numerics.recording import needs_plain_gradients
 from qat_harness.plan import Layout
 from qat_harness.spec import QuantSpec
 
@@ -110,7 +112,7 @@ class TensorQuantizer(RangeState):
             amax = scale * (qmax if zero_point is None else qmax - zero_point)
         if amin is not None and self.layout is None and not self.spec.unsigned:
             amax = torch.maximum(amax, -amin)
-        return amax if self.log_gain is None else amax * learned_gain(self.spec, self.log_gain.detach())
+        return amax if self.log_gain is None else amax * learned_gain(self.spec, self.learned.detach())
 
     @amax.setter
     def amax(self, value: Tensor | float) -> None:
@@ -167,7 +169,7 @@ class TensorQuantizer(RangeState):
             raise CalibrationError(
                 f"{self.name} has no amax. Call qh.calibrate(model, batches) first, with batches that reach it."
             )
-        gain = None if self.log_gain is None else learned_gain(self.spec, self.log_gain)
+        gain = None if self.log_gain is None else learned_gain(self.spec, self.learned)
         return self.codec.grid(self._amin, self._amax, gain)
 
     @torch.no_grad()
@@ -200,6 +202,17 @@ class TensorQuantizer(RangeState):
             return y
         return x if self._outputs.get(x) else None
 
+    def _rounded(self, x: Tensor, grid: Grid, relu: bool) -> Tensor:
+        is_large_weight = self.layout is not None and x.numel() > pieces.ELEMENTS and self.axis != 1 and x.is_cpu
+        trains = torch.is_grad_enabled() and (x.requires_grad or grid.scale.requires_grad)
+        if not is_large_weight or trains or needs_plain_gradients() or torch.compiler.is_compiling():
+            return self.codec.fake_quantize(x, grid, relu)
+        y = torch.empty_like(x)
+        with torch.no_grad():
+            for rows in pieces.row_slices(x):
+                y[rows] = self.codec.fake_quantize(x[rows], pieces.grid_of_rows(grid, rows))
+        return y
+
     def forward(self, x: Tensor, relu: bool = False) -> Tensor:
         """Quantizes `x`, or `relu(x)`. Its own unchanged output passes untouched, so a shared edge is done once."""
         x = self.prepared(x)
@@ -218,7 +231,7 @@ class TensorQuantizer(RangeState):
         grid = self.grid(arranged)
         if self.restores_ties and not self.training:
             arranged = with_exact_ties(arranged, grid.scale)
-        y = self.restored(self.codec.fake_quantize(arranged, grid, relu))
+        y = self.restored(self._rounded(arranged, grid, relu))
         if facts.equalizes:
             y = self.unequalized(y).to(x.dtype)
         if remembers:

@@ -50,7 +50,15 @@ class RangeState(nn.Module):
         self.register_buffer("_pre_quant_scale", None)
         # The range is multiplied by exp(log_gain): it stays positive, and one learning rate suits every layer.
         learned = self.static and spec.learn_amax
-        self.register_parameter("log_gain", nn.Parameter(torch.zeros_like(unset)) if learned else None)
+        self.register_parameter(
+            "log_gain", nn.Parameter(torch.zeros_like(torch.atleast_1d(unset))) if learned else None
+        )
+
+    @property
+    def learned(self) -> Tensor:
+        """`log_gain`, shaped as the range. That Parameter is never a scalar, which FSDP cannot shard."""
+        assert self.log_gain is not None
+        return self.log_gain if self._amax.ndim else self.log_gain.view(())
 
     @property
     def static(self) -> bool:
@@ -157,8 +165,9 @@ class RangeState(nn.Module):
 
     def _resize(self, shape: torch.Size) -> None:
         for state in (self._amax, self._amin, self._follows, self.log_gain):
-            if state is not None and state.shape != shape:
-                state.data = state.new_zeros(shape)
+            wanted = shape if shape or state is not self.log_gain else (1,)
+            if state is not None and state.shape != wanted:
+                state.data = state.new_zeros(wanted)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         """Formats such as safetensors refuse one tensor under several keys."""
@@ -173,6 +182,8 @@ class RangeState(nn.Module):
             self.pre_quant_scale = state_dict[prefix + "_pre_quant_scale"].to(self._amax.device)
         elif self.pre_quant_scale is not None and bool((self.pre_quant_scale == 1).all()):  # neither has been smoothed
             state_dict[prefix + "_pre_quant_scale"] = self.pre_quant_scale
+        if (gain := state_dict.get(prefix + "log_gain")) is not None and gain.ndim == 0:
+            state_dict[prefix + "log_gain"] = gain[None]
         if (stored := state_dict.get(prefix + "_amax")) is not None:
             if self._amax.ndim == 0 and self.spec.axis is not None:
                 self._resize(stored.shape)  # its channels were unknown when it was made

@@ -22,6 +22,7 @@ from qat_harness.nn.folding import (
 )
 from qat_harness.nn.frames import Function
 from qat_harness.nn.quantizer import TensorQuantizer
+from qat_harness.numerics import paging
 from qat_harness.numerics.granularity import as_stored, channels_first
 from qat_harness.plan import Layout
 
@@ -115,7 +116,9 @@ class Simulation:
         quantizer = self.quantizer(name)
         gain = simulated_gain(self.batch_norm, quantizer.spec) if _is_active(quantizer) else None
         if gain is None:
-            return quantizer(weight)
+            quantized = quantizer(weight)
+            paging.release(weight)
+            return quantized
         layout = self.weights[name]
         return scaled_outputs(quantizer(scaled_outputs(weight, layout, gain)), layout, 1 / gain).to(weight.dtype)
 
@@ -199,7 +202,7 @@ def runners(model: nn.Module) -> dict[str, Simulation]:
 @contextmanager
 def reusing_weights(model: nn.Module) -> Iterator[None]:
     """For a pass in which no weight or range changes. Only the caller can know that: `.data` writes leave no trace."""
-    found = runners(model).values()
+    found = () if paging.is_large(model) else runners(model).values()  # it would double a large one
     try:
         for runner in found:
             runner.reused = {}

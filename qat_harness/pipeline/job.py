@@ -23,8 +23,10 @@ def _lacks_file_val(result: Result) -> bool:
 
 def _attempt(result: Result, folder: RunFolder, sweep: str | None, search: bool, console: Console) -> Result:
     """Fills in `result` as it goes, so that a failure leaves in it what was done."""
+    from qat_harness.numerics.paging import is_large, weight_bytes
     from qat_harness.pipeline.caching.cache import Cache
     from qat_harness.pipeline.caching.origin import fingerprint, origin
+    from qat_harness.pipeline.caching.room import check_room
     from qat_harness.pipeline.ranks.team import Team
     from qat_harness.pipeline.run import run
     from qat_harness.pipeline.setup.workbench import Workbench
@@ -48,6 +50,8 @@ def _attempt(result: Result, folder: RunFolder, sweep: str | None, search: bool,
             return earlier | {"skipped": True}
         folder.write_config(config)
         cache = Cache(Path(bench.config.cache_dir or folder.cache).expanduser())
+        if is_large(bench.start):
+            check_room(bench.config, weight_bytes(bench.start), cache.folder)
         bars = Bars(console, bench.config.trainer.progress_bar, transient=sweep is not None)
         with tracker as logger, closing(Team(bench)) as team:
             run(Stages(team, cache, logger, bars), folder.staging, result)

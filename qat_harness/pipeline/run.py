@@ -4,11 +4,14 @@ from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
+from pytorch_lightning.loggers import Logger
+from torch import nn
 
 from qat_harness.analysis.choices import chosen_rules
 from qat_harness.analysis.mixed_precision import choose_bits
 from qat_harness.analysis.ranges import ActivationHistograms, amax_table
 from qat_harness.analysis.size import theoretical_size
+from qat_harness.calibration.collecting import SlotStatistics
 from qat_harness.checkpoint import save
 from qat_harness.errors import ExportError
 from qat_harness.files import write_text
@@ -55,6 +58,14 @@ def _recipe(quantizing: Quantizing, folder: Path) -> tuple[QuantConfig, Result]:
     return quant, details
 
 
+def _log_ranges(model: nn.Module, statistics: SlotStatistics, logger: Logger) -> Result:
+    """Returns what `result.json` keeps of them."""
+    activations = ActivationHistograms(model, statistics)
+    log_histograms(logger, {f"activations/{name}": each for name, each in activations.whole().items()}, 0)
+    log_amax([logger], model, 0)
+    return {"chosen": chosen_rules(model), "histograms": activations.summary()}
+
+
 def run(stages: Stages, folder: Path, result: Result) -> None:
     """Adds to `result` each stage as it ends, so that a failure loses none of them."""
     bench, config, logger = stages.bench, stages.config, stages.logger
@@ -81,13 +92,8 @@ def run(stages: Stages, folder: Path, result: Result) -> None:
             result["sensitivity"] = quantizing.sensitivity(quant).to_dict("records")
         last, statistics = quantizing.ptq(quant)
         finished("ptq", last)
-        model = bench.model(last["model"])
-        result["chosen"] = chosen_rules(model)
+        result |= _log_ranges(bench.model(last["model"]), statistics, logger)
         _write_preset(folder, "chosen", _with_rules(quant, result["chosen"]))
-        activations = ActivationHistograms(model, statistics)
-        result["histograms"] = activations.summary()
-        log_histograms(logger, {f"activations/{name}": each for name, each in activations.whole().items()}, 0)
-        log_amax([logger], model, 0)
         if config.qat.epochs:
             last = finished("qat", stages.qat(last, dense))
             repeated["qat"] = config.qat

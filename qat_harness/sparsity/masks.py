@@ -3,16 +3,20 @@
 The buffers have apex's names, so state dicts and pruned models pass between the two in both directions.
 """
 
+import functools
 import re
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from qat_harness.plan import MaskPlan, join
+from qat_harness.numerics.shards import local, spread_like
+from qat_harness.plan import MASK, MaskPlan, join
+from qat_harness.transform.pretrained_folders import is_pretrained, save_additions_with
 
-MASK = "__{}_mma_mask"  # a bool buffer, true where the weight is kept
 PRUNED = "__{}_mma_pruned_p"  # what pruning removed, if that was asked for
 LOADED = "loaded"  # in place of a pattern's name: the mask was made elsewhere
 _MASK_NAME = re.compile(MASK.format(r"(\w+)"))
@@ -98,7 +102,8 @@ def expect_masks(model: nn.Module, state: dict[str, Any]) -> None:
 
 
 def _apply(mask: Tensor, tensor: Tensor) -> None:
-    tensor.mul_(mask.view(torch.uint8))  # on a CPU, three times as fast as multiplying by bools
+    # On a CPU, bytes multiply three times as fast as bools.
+    local(tensor).mul_(local(spread_like(mask.view(torch.uint8), tensor)))
 
 
 class MaskKeeper:
@@ -114,9 +119,13 @@ class MaskKeeper:
                 _apply(mask, weight.grad)
 
     @torch.no_grad()
-    def mask_weights(self, *_: Any) -> None:
+    def mask_weights(self, only_trained: bool = False) -> None:
         for weight, mask in masked_weights(self.modules):
-            _apply(mask, weight)
+            if weight.requires_grad or not only_trained:
+                _apply(mask, weight)
+
+    def after_step(self, *_: Any) -> None:
+        self.mask_weights(only_trained=True)
 
 
 def keep_masks(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
@@ -128,4 +137,30 @@ def keep_masks(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
     """
     keeper = MaskKeeper(model)
     optimizer.register_step_pre_hook(keeper.mask_gradients)
-    optimizer.register_step_post_hook(keeper.mask_weights)
+    optimizer.register_step_post_hook(keeper.after_step)
+
+
+@functools.cache
+def _trained_models() -> weakref.WeakSet[nn.Module]:
+    """After a step of any optimizer, those that have run in train mode since the last one are masked."""
+    models = weakref.WeakSet[nn.Module]()
+
+    def mask(*_: Any) -> None:
+        while models:
+            MaskKeeper(models.pop()).after_step()
+
+    register_optimizer_step_post_hook(mask)
+    return models
+
+
+def _note_training(model: nn.Module, _: Any) -> None:
+    if model.training and not torch.compiler.is_exporting():
+        _trained_models().add(model)
+
+
+def serve_trainer(model: nn.Module) -> None:
+    """Hugging Face's Trainer makes its own optimizer, so that library's models keep their masks unasked."""
+    if is_pretrained(model) and masked_weights(model.modules()):
+        save_additions_with(model)
+        if _note_training not in model._forward_pre_hooks.values():
+            model.register_forward_pre_hook(_note_training)

@@ -8,15 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from qat_harness.errors import ConfigError
+from qat_harness.nn.adapters import merged
 from qat_harness.nn.calling import Forward
 from qat_harness.nn.names import depth_of_match, require_match
 from qat_harness.nn.registry import kind_of
 from qat_harness.numerics.granularity import as_stored, channels_first
+from qat_harness.numerics.paging import make_writable
 from qat_harness.pattern import Pattern
 from qat_harness.plan import Layout, MaskPlan
 from qat_harness.sparsity.apex import apex_masks
 from qat_harness.sparsity.by_error import prune_by_error
-from qat_harness.sparsity.masks import MASK, mask_of, mask_plans, pruned_values, record
+from qat_harness.sparsity.masks import MASK, mask_of, mask_plans, pruned_values, record, serve_trainer
 from qat_harness.sparsity.patterns import mask_for
 from qat_harness.sparsity.permute import permute_channels
 
@@ -77,7 +79,7 @@ def set_masks(model: nn.Module, plans: Sequence[MaskPlan], choose: Callable[[Ten
         weight = getattr(layer, plan.weight)
         pruned = pruned_values(layer, plan.weight)
         if id(weight) not in chosen:
-            dense = weight.clone() if pruned is None else weight + pruned
+            dense = weight.clone() if pruned is None else weight + pruned.to(weight.device)
             kind = kind_of(layer)
             layout = kind.weights(layer).get(plan.weight, Layout()) if kind else Layout()
             chosen[id(weight)] = dense, as_stored(choose(channels_first(dense, layout)).bool(), layout)
@@ -127,12 +129,15 @@ def prune(
     if batches is not None and restorable:
         raise ConfigError("With batches, the kept weights make up for the pruned ones, so those are not restorable.")
     choose = apex_masks(parsed.name) if backend == "apex" else partial(mask_for, parsed)
-    plans = plan_masks(model, parsed, include, exclude, aligned)
-    notes = permute_channels(model, plans, example_inputs, permute_effort) if permute else {}
-    plans = [plan.changed(restorable=restorable, permutation=notes.get(plan.layer, "")) for plan in plans]
-    if batches is not None:
-        prune_by_error(model, plans, parsed, batches, forward, example_inputs)
-    set_masks(model, plans, choose)
+    with merged(model) as plain:
+        plans = plan_masks(plain, parsed, include, exclude, aligned)
+        make_writable(plain)
+        notes = permute_channels(plain, plans, example_inputs, permute_effort) if permute else {}
+        plans = [plan.changed(restorable=restorable, permutation=notes.get(plan.layer, "")) for plan in plans]
+        if batches is not None:
+            prune_by_error(plain, plans, parsed, batches, forward, example_inputs)
+        set_masks(plain, plans, choose)
+        serve_trainer(plain)
     return model
 
 

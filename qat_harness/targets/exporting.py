@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from qat_harness.errors import ConfigError, HarnessWarning, suggestion
 from qat_harness.files import PathLike
 from qat_harness.models.one_stage import Heads, is_one_stage, stacked
+from qat_harness.nn.adapters import merged
 from qat_harness.nn.calling import evaluating, tensors_in, uncompiled
 from qat_harness.targets import UNPLACED, exporter, exports
 from qat_harness.targets.base import ExportOptions, Subject
@@ -98,7 +99,8 @@ def export(
             f"There is no format {format!r}.{suggestion(name, exports())} Formats: {', '.join(exports())}."
         )
     options = ExportOptions.parse({"dynamic_shapes": dynamic_shapes, "opset": opset, "outputs": outputs})
-    return _export(model, example_inputs, Path(path), name, options, tokenizer)
+    with merged(model) as plain:
+        return _export(plain, example_inputs, Path(path), name, options, tokenizer)
 
 
 def export_onnx(
@@ -118,4 +120,5 @@ def export_onnx(
     'model.onnx'
     """
     options = ExportOptions.parse({"dynamic_shapes": dynamic_shapes, "opset": opset, "outputs": outputs})
-    return _export(model, example_inputs, Path(path), OnnxTarget.export, options)
+    with merged(model) as plain:
+        return _export(plain, example_inputs, Path(path), OnnxTarget.export, options)

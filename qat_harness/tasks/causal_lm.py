@@ -1,18 +1,28 @@
 """Predicting the next token."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from qat_harness.errors import DataError
 from qat_harness.tasks.base import Task, divergence
 from qat_harness.tasks.labels import IGNORED, check_range, class_indices, mean_cross_entropy
 
-_TOKENS_AT_ONCE = 64
+_LOGITS_AT_ONCE = 2**22
+
+
+def _in_pieces(by_token: Callable[[Tensor, Tensor], Tensor], logits: Tensor, other: Tensor) -> Tensor:
+    """What stands beside the logits is then small, in the backward pass too."""
+    tokens = max(1, _LOGITS_AT_ONCE // logits.shape[1])
+    if logits.requires_grad and len(logits) > tokens:
+        by_token = partial(checkpoint, by_token, use_reentrant=False)
+    return torch.cat([by_token(*pair) for pair in zip(logits.split(tokens), other.split(tokens), strict=True)])
 
 
 def _divergences(logits: Tensor, wanted: Tensor) -> Tensor:
@@ -53,18 +63,17 @@ class CausalLM(Task):
     def scores(self, output: Tensor, targets: Tensor) -> Tensor:
         logits, indices = _by_token(output, targets)
         check_range(indices, logits.shape[1])
-        return F.cross_entropy(logits, indices, reduction="none")[indices != IGNORED]
+        return _in_pieces(partial(F.cross_entropy, reduction="none"), logits, indices)[indices != IGNORED]
 
     def imitation_loss(self, output: Tensor, teacher: Tensor, temperature: float) -> Tensor:
-        return divergence(output, teacher, temperature, -1)
+        def of_piece(own: Tensor, wanted: Tensor) -> Tensor:
+            return divergence(own, wanted, temperature, -1).expand(len(own))
+
+        return _in_pieces(of_piece, output.flatten(0, -2), teacher.flatten(0, -2)).mean()
 
     def closeness(self, output: Tensor, exact: Tensor, targets: Tensor) -> dict[str, Tensor]:
         (own, indices), (wanted, _) = _by_token(output, targets), _by_token(exact, targets)
-        pieces = zip(own.split(_TOKENS_AT_ONCE), wanted.split(_TOKENS_AT_ONCE), strict=True)
-        found = {
-            "kl": torch.cat([_divergences(*pair) for pair in pieces]),
-            "same_top": own.argmax(1) == wanted.argmax(1),
-        }
+        found = {"kl": _in_pieces(_divergences, own, wanted), "same_top": own.argmax(1) == wanted.argmax(1)}
         return {name: values[indices != IGNORED] for name, values in found.items()}
 
     def summarize(self, mean_score: float) -> float:

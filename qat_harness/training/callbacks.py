@@ -60,7 +60,7 @@ class KeepMasks(ModelCallback):
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._keeper = MaskKeeper(pl_module)
-        self._hooks = [optimizer.register_step_post_hook(self._keeper.mask_weights) for optimizer in trainer.optimizers]
+        self._hooks = [optimizer.register_step_post_hook(self._keeper.after_step) for optimizer in trainer.optimizers]
 
     def on_before_optimizer_step(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer

@@ -16,10 +16,13 @@ from pytorch_lightning.plugins.environments import ClusterEnvironment, Lightning
 from torch import Tensor
 
 from qat_harness.errors import RunError
+from qat_harness.numerics.paging import is_paged
+from qat_harness.numerics.shards import local
 from qat_harness.tasks.base import Task
 from qat_harness.training.epochs import TrainingEpochs, ends_epoch, validation_batches
 from qat_harness.training.module import QATModule
 from qat_harness.training.resuming import SaveEachEpoch, State, StateIO
+from qat_harness.training.sharding import Sharded, whole_state
 
 _STEPS_BETWEEN_CHECKS = 20  # reading the loss waits for the device
 
@@ -41,6 +44,15 @@ class Trainee(NamedTuple):
     model: torch.nn.Module
     task: Task
     prefix: str
+    keeps_frozen: bool = True  # in its best state
+
+    def state(self) -> dict[str, Any]:
+        """A copy."""
+        state = self.model.state_dict()
+        for name, each in self.model.named_parameters(remove_duplicate=False):
+            if not (self.keeps_frozen or each.requires_grad):
+                del state[name]
+        return copy.deepcopy(whole_state(state))
 
 
 def log_history(loggers: Iterable[Logger], history: Iterable[dict[str, Any]]) -> None:
@@ -65,8 +77,8 @@ class _KeepBest(pl.Callback):
         sign = 1 if self.trainee.task.higher_is_better else -1
         # Lightning logs in float32, and a tie goes to the later epoch.
         if best is None or math.isnan(best) or sign * np.float32(score) >= sign * np.float32(best):
-            state = copy.deepcopy(self.trainee.model.state_dict())
-            self.outcome = Outcome(self.outcome.history, epoch, score, state)
+            self.outcome.best_state = None  # which is freed first
+            self.outcome = Outcome(self.outcome.history, epoch, score, self.trainee.state())
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         log_history(trainer.loggers, self.outcome.history)  # the epochs before a resume
@@ -82,7 +94,8 @@ class Divergence(RunError):
 
 
 def _not_finite(model: torch.nn.Module) -> list[str]:
-    tensors = {name: value for name, value in model.state_dict().items() if isinstance(value, Tensor)}
+    tensors = {name: local(value) for name, value in model.state_dict().items() if isinstance(value, Tensor)}
+    tensors = {name: tensor for name, tensor in tensors.items() if not is_paged(tensor)}  # those do not train
     return [name for name, tensor in tensors.items() if tensor.is_floating_point() and not tensor.isfinite().all()]
 
 
@@ -132,7 +145,7 @@ def fit(
     environment: ClusterEnvironment | None = None,
     **trainer_options: Any,
 ) -> Outcome:
-    """Leaves the model at its best on validation. Given `start_score`, the model as it came competes too.
+    """The outcome has the model's best state on validation. Given `start_score`, the model as it came competes too.
 
     It goes on from `state`, if given, and writes each new one to `state_path`.
     """
@@ -150,10 +163,8 @@ def fit(
     train = TrainingEpochs(loaders[0], seed, trainer)
     val = loaders[1]  # nothing says that a user's module merges its logs over ranks
     if isinstance(module, QATModule):
-        val = validation_batches(val, trainer)
+        if not isinstance(trainer.strategy, Sharded):  # whose ranks must all make the same calls
+            val = validation_batches(val, trainer)
         module.ranks_share_batches = val is not loaders[1]
     trainer.fit(module.train(), train, val, ckpt_path=None if state is None else state_path)
-    assert best.outcome.best_state is not None
-    model.load_state_dict(best.outcome.best_state)
-    model.zero_grad()
     return best.outcome

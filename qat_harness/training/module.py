@@ -13,6 +13,8 @@ from torch.utils.data import DistributedSampler
 
 from qat_harness.nn.calling import call, split_inputs, tensors_in
 from qat_harness.nn.slots import quantizers
+from qat_harness.numerics.paging import is_large
+from qat_harness.numerics.shards import is_sharded
 from qat_harness.tasks.base import Mean, Task, overrides
 from qat_harness.tasks.classification import Agreement, Classification
 from qat_harness.tasks.metrics import merge_over_ranks, unsynced, value_of
@@ -88,7 +90,7 @@ class QATModule(pl.LightningModule):
         }[optimizer]
         self._lr, self._weight_decay, self._amax_lr = lr, weight_decay, lr if amax_lr is None else amax_lr
         self._schedule = partial(_lr_factor, schedule, warmup)
-        self._teachers = [] if teacher is None else [teacher]  # in a list, so that it is neither trained nor saved
+        self.teachers = [] if teacher is None else [teacher]  # in a list, so that it is neither trained nor saved
         self._distill, self._temperature = distill, temperature
         self._score, self._loss = unsynced(self.task.new_metric()), unsynced(Mean())
         self.ranks_share_batches = True  # if not, each scores them all
@@ -98,13 +100,13 @@ class QATModule(pl.LightningModule):
         return self.model(*args, **kwargs)
 
     def on_train_start(self) -> None:
-        for teacher in self._teachers:
+        for teacher in self.teachers:
             teacher.to(self.device).eval()
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         inputs, targets = self.task.split(batch)
         with torch.no_grad():
-            taught = [self.task.output_of(inputs, call(teacher, inputs)) for teacher in self._teachers]
+            taught = [self.task.output_of(inputs, call(teacher, inputs)) for teacher in self.teachers]
         if isinstance(self.task, Agreement):
             targets = taught[0].argmax(1)
         model = self._compiled[0] if self._compiled and self.training else self
@@ -165,7 +167,8 @@ class QATModule(pl.LightningModule):
             {"params": [each for each in rest if each.ndim <= 1], "weight_decay": 0.0},
             {"params": ranges, "weight_decay": 0.0, "lr": self._amax_lr},
         ]
-        optimizer = self._optimizer([group for group in groups if group["params"]], lr=self._lr, foreach=True)
+        foreach = not (any(map(is_sharded, rest)) or is_large(self.model))  # it takes a copy of all at once
+        optimizer = self._optimizer([group for group in groups if group["params"]], lr=self._lr, foreach=foreach)
         steps = self.trainer.estimated_stepping_batches
         factor = partial(self._schedule, steps) if 0 < steps < math.inf else None  # a stream's length is unknown
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: factor(step) if factor else 1.0)

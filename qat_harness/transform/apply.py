@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from qat_harness.errors import ConfigError
+from qat_harness.nn.adapters import merged
 from qat_harness.nn.calling import device_of, uncompiled
 from qat_harness.nn.frames import FramedForward, Handler, Handlers, Owner, needs_frame
 from qat_harness.nn.frozen_norm import as_batch_norm
@@ -22,6 +23,7 @@ from qat_harness.spec import QuantConfig
 from qat_harness.transform.observe import observe
 from qat_harness.transform.operations import RELU_OPS
 from qat_harness.transform.placement import place
+from qat_harness.transform.pretrained_folders import save_additions_with
 from qat_harness.transform.provenance import outline
 from qat_harness.transform.state_hooks import add_state_hooks
 
@@ -83,8 +85,9 @@ def quantize(model: nn.Module, config: QuantConfig | str, example_inputs: Any) -
         raise ConfigError("The model is already quantized. Pass a fresh float model, or a deepcopy made beforehand.")
     if config.quantizes:
         require_plain(model)
-        plan = place(model, config, observe(model, example_inputs))
-        apply_plan(model, plan.model_copy(update={"example": outline(example_inputs)}))
+        with merged(model) as plain:
+            plan = place(plain, config, observe(plain, example_inputs))
+            apply_plan(plain, plan.model_copy(update={"example": outline(example_inputs)}))
     return model
 
 
@@ -136,7 +139,7 @@ def _make_room_for_smoothing(runner: Simulation) -> None:
     layer = runner.layer
     if layer.input_quantizer.enabled and layer.input_quantizer.spec.multiplies:
         layout = runner.weights["weight"]
-        ones = torch.ones(channels_first(layer.weight, layout).shape[1], device=layer.weight.device)
+        ones = torch.ones(channels_first(layer.weight, layout).shape[1], device=device_of(layer))
         layer.input_quantizer.pre_quant_scale = ones
         layer.weight_quantizer.pre_quant_scale = as_stored(ones[None], layout)
 
@@ -242,3 +245,4 @@ def apply_plan(model: nn.Module, plan: Plan) -> None:
                 setattr(module, switch, False)
     model.__dict__["_quant_plan"] = plan
     add_state_hooks(model)
+    save_additions_with(model)

@@ -7,25 +7,33 @@ from torch import nn
 from qat_harness.families import Family
 from qat_harness.plan import Absorber, Note
 from qat_harness.spec import AUTO, FOLDED
-from qat_harness.transform.graph import Graph
+from qat_harness.transform.graph import Graph, Value
 from qat_harness.transform.layers import OFF, Layer
 
 _GATED = "its input is a gated product, whose tails are too long for one range"
 
 
 def predicts_tokens(model: nn.Module, graph: Graph) -> bool:
-    """Whether its last layer scores, at each position, every token of an embedding."""
+    """Whether its last layer scores, at each position, every token of an embedding, from what other layers made."""
     ran = [node for node in graph.nodes if node.layer is not None]
     modules = [model.get_submodule(node.layer or "") for node in ran]
     vocabularies = {each.num_embeddings for each in modules if isinstance(each, nn.Embedding)}
-    if not vocabularies or ran[-1].op != "linear" or len(shape := ran[-1].outputs[0].shape) != 3:
+    if not vocabularies or len(ran) < 3 or ran[-1].op != "linear" or len(shape := ran[-1].outputs[0].shape) != 3:
         return False
     return shape[-1] in vocabularies
 
 
+def _nearest_layer(value: Value) -> str | None:
+    while (node := value.producer) is not None and node.layer is None:
+        value = max(node.inputs, key=lambda each: each.depth)
+    return None if node is None else node.layer
+
+
 def _is_gated(layer: Layer) -> bool:
+    """Whether its input is a product of what two layers made. An activation that is written out multiplies one's."""
     producers = [node.inputs[node.op == "addmm"].source.producer for node in layer.calls]
-    return any(each is not None and each.family is Family.MUL for each in producers)
+    products = [each for each in producers if each is not None and each.family is Family.MUL]
+    return any(len(set(map(_nearest_layer, each.inputs)) - {None}) > 1 for each in products)
 
 
 def choose_smoothing(layers: dict[str, Layer]) -> None:

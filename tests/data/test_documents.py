@@ -21,7 +21,7 @@ def chat(*turns):
 def read(folder, rows, length=64, tokenizer=TOKENIZER):
     for split in ("train", "val", "test"):
         (folder / f"{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    return language_data(folder, SAMPLING, length, tokenizer)
+    return language_data(folder, SAMPLING, length, tokenizer, folder / "cache")
 
 
 def test_only_the_answers_and_their_ends_are_learned(tmp_path):
@@ -43,7 +43,7 @@ def test_a_file_as_windows_saves_it_is_the_same_data(tmp_path):
     lines = [json.dumps({"Messages": row["messages"], "id": 1}, ensure_ascii=False) for row in rows]
     for path in tmp_path.iterdir():
         path.write_bytes(("\r\n\r\n".join(lines) + "\r\n").encode("utf-8-sig"))
-    assert language_data(tmp_path, SAMPLING, 64, TOKENIZER).fingerprint == clean
+    assert language_data(tmp_path, SAMPLING, 64, TOKENIZER, tmp_path).fingerprint == clean
 
 
 def test_chats_that_are_cut_are_counted(tmp_path):

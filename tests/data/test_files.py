@@ -150,10 +150,3 @@ def test_text_as_editors_save_it_gives_the_same_data(saved, tmp_path):
 def test_unusable_text_is_named(saved, message, tmp_path):
     with pytest.raises(DataError, match=message):
         text_set(tmp_path / "a.txt", saved)
-
-
-def test_too_much_text_is_refused_unread(tmp_path):
-    with (tmp_path / "big.txt").open("wb") as file:
-        file.truncate(text.LARGEST_TEXT + 1)
-    with pytest.raises(DataError, match="the limit is 256 MiB"):
-        text.text_data(tmp_path, Sampling(), 16, text.as_bytes)

@@ -157,3 +157,13 @@ def test_export_leaves_the_model_as_it_was_and_no_path_in_the_file(tmp_path):
     path = qh.export_onnx(model, x, tmp_path / "model.onnx")
     assert model.training and torch.equal(model(x), before(x))
     assert b"helpers.py" not in path.read_bytes()
+
+
+def test_weights_past_the_limit_of_one_file_become_external_data(tmp_path, monkeypatch):
+    monkeypatch.setattr("qat_harness.targets.onnx.export._LARGEST_FILE", 10_000)
+    model = quantized(nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 8)), x := torch.randn(8, 256))
+    path = qh.export_onnx(model, x, tmp_path / "model.onnx")
+    assert path.stat().st_size < 256 * 256 < (tmp_path / "model.onnx.data").stat().st_size
+    (found,) = Session(path)({"input": x})
+    torch.testing.assert_close(found, model(x), atol=1e-4, rtol=0)
+    assert kernels(path)[0].total() == 2

@@ -6,6 +6,7 @@ from torch import Tensor
 from qat_harness.calibration.tails import Bounds
 from qat_harness.nn.quantizer import TensorQuantizer
 from qat_harness.nn.simulation import Simulation
+from qat_harness.nn.streaming import resident
 from qat_harness.numerics.grid import grid_for
 
 Range = tuple[Tensor, Tensor]
@@ -58,7 +59,8 @@ def _worth_for_weight(runner: Simulation, step: Tensor, reach: Tensor) -> Tensor
     Stretching by f divides the input's noise by f, and multiplies the noise that the weight's rounding causes by f.
     """
     quantizer, groups = runner.quantizer("weight"), runner.weights["weight"].groups
-    weight = runner.to_quantize("weight", runner.layer.weight.detach()).float().to(reach.device)
+    with resident(runner.layer):
+        weight = runner.to_quantize("weight", runner.layer.weight.detach()).float().to(reach.device)
     weight = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
     if weight.shape[2] == 1 and groups > 1 and quantizer.axis == 0:  # the channel's own scale takes the factor on
         return torch.full_like(reach, torch.inf)

@@ -21,8 +21,11 @@ from qat_harness.methods.ranges.tuning import tunable, tune_weights
 from qat_harness.nn.quantizer import TensorQuantizer
 from qat_harness.nn.simulation import Simulation, runners
 from qat_harness.nn.slots import quantizers
+from qat_harness.nn.streaming import resident
 from qat_harness.numerics.grid import grid_for
+from qat_harness.numerics.paging import release
 from qat_harness.numerics.pairs import widened_for_pairs
+from qat_harness.numerics.pieces import ranges_by_rows
 
 _WORTH_TUNING = 0.025  # of the output's norm; weights whose rounding moves it less have little to gain
 
@@ -48,6 +51,12 @@ def _better_octave(quantizer: TensorQuantizer, arranged: Tensor, amin: Tensor, a
 
 
 def weight_range(quantizer: TensorQuantizer, arranged: Tensor) -> Range:
+    if quantizer.granularity.axis is None or quantizer.axis == 1 or arranged.numel() == 0:
+        return _range_of(quantizer, arranged)
+    return ranges_by_rows(lambda rows: _range_of(quantizer, arranged[rows]), arranged)
+
+
+def _range_of(quantizer: TensorQuantizer, arranged: Tensor) -> Range:
     if not bool(arranged.isfinite().all()):
         raise CalibrationError(f"{quantizer.name}: the weight holds NaN or Inf.")
     _check_sign(quantizer, arranged)
@@ -71,7 +80,9 @@ def _weight_ranges(layers: Iterable[Simulation]) -> dict[TensorQuantizer, Range]
         for name in runner.weights:
             quantizer = runner.quantizer(name)
             if quantizer.takes_range and quantizer not in ranges:
-                ranges[quantizer] = weight_range(quantizer, runner.arranged(name, getattr(runner.layer, name)))
+                with resident(runner.layer):
+                    ranges[quantizer] = weight_range(quantizer, runner.arranged(name, getattr(runner.layer, name)))
+                release()
     return ranges
 
 

@@ -14,12 +14,12 @@ from qat_harness.errors import CheckpointError, HarnessWarning
 
 Artifact = dict[str, Any]
 VERSION = 1  # of the entries' own layout
-_ENTRY = re.compile(r"[a-z_]+-[0-9a-f]{24}\.pt")
+_ENTRY = re.compile(r"[a-z_]+-[0-9a-f]{24}\.pt|tokens-[0-9a-f]{24}\.bin")
 
 
 def entries(folder: Path) -> Iterator[Path]:
     """Only the cache's own files, in case the folder holds others."""
-    return (path for path in sorted(folder.glob("*.pt")) if _ENTRY.fullmatch(path.name))
+    return (path for path in sorted(folder.glob("*-*")) if _ENTRY.fullmatch(path.name))
 
 
 def _lock(entry: Path) -> FileLock:
@@ -44,14 +44,15 @@ class Cache:
 
         `compute` is given a path at which to keep its unfinished work, and where an earlier try may have left some.
         """
-        from qat_harness.checkpoint import read_tensors, write_tensors
+        from qat_harness.checkpoint import read_shared, write_tensors
+        from qat_harness.numerics import paging
 
         key = hashlib.sha256(json.dumps([VERSION, inputs], sort_keys=True).encode()).hexdigest()[:24]
         entry = self.folder / f"{stage}-{key}.pt"
         unfinished = self.folder / f"{stage}_unfinished-{key}.pt"
         with _lock(entry):
             try:
-                stored = read_tensors(entry) if entry.exists() else None
+                stored = read_shared(entry) if entry.exists() else None
             except CheckpointError:
                 stored = None
             if isinstance(stored, dict) and stored.get("key") == key:
@@ -66,4 +67,6 @@ class Cache:
             artifact = compute(unfinished)
             write_tensors({"key": key, "artifact": artifact}, entry)
             unfinished.unlink(missing_ok=True)
+            if entry.stat().st_size >= paging.LARGE:
+                artifact = read_shared(entry, is_checked=True)["artifact"]
         return artifact, False

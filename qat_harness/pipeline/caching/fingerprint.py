@@ -14,6 +14,7 @@ from typing import Any
 
 import qat_harness
 from qat_harness.data.base import digest
+from qat_harness.numerics.paging import release
 
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _SOURCES: dict[str, tuple[ModuleSpec, bytes]] = {}
@@ -135,7 +136,7 @@ def code_digest(things: Iterable[Any], targets: Iterable[str] = ()) -> str:
 
 
 def state_digest(state: dict[str, Any]) -> str:
-    return digest(*(part for item in state.items() for part in item))
+    return digest(*(part for item in state.items() for part in item), after_each=release)
 
 
 @functools.cache

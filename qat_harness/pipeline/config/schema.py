@@ -1,6 +1,7 @@
 """The typed schema of a run's config. It imports no torch, so a mistake is reported at once."""
 
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_validator
@@ -50,9 +51,12 @@ class ModelConfig(Buildable):
     pretrained: bool | None = None  # None: whenever the name stands for weights, as `resnet18.a1_in1k` does
     checkpoint: Text | None = None
     options: dict[str, Any] = {}
+    dtype: str | None = None  # None: float32, or what a `_target_` builds. That may also take it, with any value
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.target is None and self.dtype not in (None, "float32", "bfloat16"):
+            raise ValueError(f"dtype should be float32 or bfloat16, not {self.dtype!r}")
         if self.target is None and self.source is None:
             raise ValueError("it needs a `_target_`, or a `source` and a `name`")
         if self.target is None and self.name is None:
@@ -124,6 +128,7 @@ class QatConfig(Training):
     freeze_after: Share | None = None  # of the steps
     distill: Share | None = None  # of the loss. None: all of it on images with no labels, else none
     temperature: float = Field(1.0, gt=0)
+    lora_rank: Positive | None = None
     reestimate_bn: int = Field(0, ge=0)  # batches
     log_oscillation: bool = False
     dampening: float = Field(0.0, ge=0)
@@ -178,6 +183,8 @@ class TrainerConfig(Settings):
     accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"] = "auto"
     devices: Positive = 1  # on each node
     num_nodes: Positive = 1
+    strategy: Literal["auto", "ddp", "fsdp"] = "auto"  # on several devices, auto is ddp
+    checkpoint_activations: bool = False
     compile: bool = False
     precision: Literal["32-true", "bf16-mixed", "16-mixed"] = "32-true"
     gradient_clip_val: Annotated[float, Field(gt=0)] | None = None
@@ -231,6 +238,11 @@ class RunConfig(Settings):
             return [target_named(info.data["quant"].target).export] if "quant" in info.data else []
         return [value] if isinstance(value, str) else value
 
+    @property
+    def scratch(self) -> Path:
+        """A folder for files that may be too large for the system's temporary one."""
+        return Path(self.cache_dir or Path(self.output_dir).parent).expanduser()
+
     def exporters(self) -> dict[str, Target]:
         """Each export, with the target that writes it."""
         return {name: exporter(name, self.quant.target) for name in self.export}
@@ -244,10 +256,23 @@ class RunConfig(Settings):
             raise ValueError("calibration.max_drop bounds what quantizing loses, but quant.enabled is false")
         if self.sparsity.pattern is not None and self.quant.enabled:
             require_zero(self.quant.weight)
+        self._refuse_keys_that_need_whole_weights()
         for bits in self.sensitivity.choices if self.sensitivity.average_bits is not None else ():
             weight = self.quant.weight.model_copy(update={"format": "int", "num_bits": bits})
             check_roles(weight, self.quant.activation, self.quant.target, f"With {bits} in sensitivity.choices: ")
         return self
+
+    def _refuse_keys_that_need_whole_weights(self) -> None:
+        is_sharded = self.trainer.strategy == "fsdp"
+        keys = ("start_after", "log_oscillation", "dampening", "freeze_oscillating")
+        asked = [f"qat.{key}" for key in keys if getattr(self.qat, key)]
+        if asked and self.qat.lora_rank:
+            raise ValueError(f"{asked[0]} works on the weights themselves, which qat.lora_rank freezes")
+        asked += ["sparsity.recompute_every"] if self.sparsity.recompute_every else []
+        if asked and is_sharded:
+            raise ValueError(f"{asked[0]} needs whole weights, which trainer.strategy=fsdp spreads over the ranks")
+        if is_sharded and self.trainer.ranks == 1:
+            raise ValueError("trainer.strategy=fsdp needs several devices: set trainer.devices")
 
     @field_validator("deploy")
     @classmethod

@@ -15,6 +15,8 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,14 +26,17 @@ from pytorch_lightning.plugins.environments import TorchElasticEnvironment
 from pytorch_lightning.strategies import DDPStrategy
 from torch import nn
 
-from qat_harness.checkpoint import snapshot
+from qat_harness.checkpoint import read_shared, snapshot, write_tensors
 from qat_harness.errors import RunError, error_text
+from qat_harness.numerics.paging import is_large
 from qat_harness.pipeline.config.schema import RunConfig
 from qat_harness.pipeline.ranks.assignment import Assignment
 from qat_harness.pipeline.ranks.launch import launched_ranks
 from qat_harness.pipeline.setup.workbench import Workbench
 from qat_harness.pipeline.watching.progress import Advance
 from qat_harness.training.fitting import Divergence, Outcome
+from qat_harness.training.resuming import read_state
+from qat_harness.training.sharding import Sharded
 
 _POLL_SECONDS = 0.05
 
@@ -70,7 +75,9 @@ def _group(store: dist.Store, number: int, rank: int, bench: Workbench) -> Itera
     try:
         torch.set_num_threads(threads if launched_ranks() else max(1, threads // trainer.devices))
         yield {
-            "strategy": DDPStrategy(find_unused_parameters=True, process_group_backend=backend),
+            "strategy": Sharded(process_group_backend=backend)
+            if trainer.strategy == "fsdp"
+            else DDPStrategy(find_unused_parameters=True, process_group_backend=backend),
             "environment": _Environment(rank, trainer.ranks, trainer.devices),
             "devices": trainer.devices,
             "num_nodes": trainer.num_nodes,
@@ -91,6 +98,18 @@ def _announce(store: dist.Store, config: str) -> int:
     number = store.add("stages", 1)
     store.set(f"stage{number}", config)
     return number
+
+
+@contextmanager
+def _parcel(assignment: Assignment, model: nn.Module) -> Iterator[dict[str, Any] | Path]:
+    """The tensors that a helper needs. Those of a large model go through a file, which all ranks map."""
+    models = {"model": snapshot(model), "teacher": assignment.teacher}
+    if not is_large(model):
+        yield models | {"state": assignment.state}
+        return
+    with tempfile.TemporaryDirectory(dir=assignment.state_path.parent.resolve(), prefix=".") as folder:
+        write_tensors(models, path := Path(folder, "models.pt"))
+        yield path
 
 
 class Team:
@@ -134,8 +153,8 @@ class Team:
             self._check_helpers()
             time.sleep(_POLL_SECONDS)
         try:
-            with _group(self._store, number, 0, self.bench) as placement:
-                dist.broadcast_object_list([assignment, snapshot(model)], 0)
+            with _group(self._store, number, 0, self.bench) as placement, _parcel(assignment, model) as parcel:
+                dist.broadcast_object_list([replace(assignment, teacher=None, state=None), parcel], 0)
                 return assignment.carry_out(self.bench, model, logger, advance, **placement)
         except RuntimeError:
             self._check_helpers()  # a broken connection says less than the error that broke it
@@ -152,9 +171,14 @@ def _help_with(store: dist.Store, number: int, rank: int, bench: Workbench) -> N
     with _group(store, number, rank, bench) as placement:
         received: list[Any] = [None, None]
         dist.broadcast_object_list(received, 0)
-        assignment, stored = received
+        assignment, parcel = received
+        if isinstance(parcel, Path):
+            parcel = read_shared(parcel, is_checked=True) | {"state": read_state(assignment.state_path)}
+        assignment = replace(assignment, teacher=parcel["teacher"], state=parcel["state"])
         try:
-            assignment.carry_out(bench, bench.model(stored), logger=False, advance=lambda *_: None, **placement)
+            assignment.carry_out(
+                bench, bench.unplaced(parcel["model"]), logger=False, advance=lambda *_: None, **placement
+            )
         except Divergence:
             pass  # rank 0 reports it
         except Exception as error:  # said before the group breaks, which is when rank 0 looks

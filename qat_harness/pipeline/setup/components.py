@@ -13,7 +13,7 @@ from qat_harness.data.base import Data
 from qat_harness.errors import ConfigError, HarnessWarning
 from qat_harness.models.labels import own_labels
 from qat_harness.models.one_stage import without_decoding
-from qat_harness.models.recipe import Recipe, build
+from qat_harness.models.recipe import Recipe, build, in_dtype
 from qat_harness.pipeline.config.datasets import DATASET_TASKS
 from qat_harness.pipeline.config.schema import Buildable, ModelConfig, RunConfig
 from qat_harness.pipeline.setup.float_weights import load_float_weights, stored_classes
@@ -96,14 +96,15 @@ def new_model(
         if task is not None and num_classes is None:
             raise ConfigError(f"To size the head of {config.name}, give the data module a `num_classes` attribute.")
         found = {"shape": shape, "num_classes": num_classes, "options": config.options, "task": task}
+        found["dtype"] = config.dtype or "float32"
         return build(Recipe.parse({"source": config.source, "name": config.name} | found), _wants_pretrained(config))
-    offered: dict[str, Any] = {"num_classes": num_classes, "pretrained": config.pretrained}
+    offered: dict[str, Any] = {"num_classes": num_classes, "pretrained": config.pretrained, "dtype": config.dtype}
     if config.source is None:
         offered["name"] = config.name
     model = instantiate(config, "model", offered)
     if not isinstance(model, nn.Module):
         raise ConfigError(f"model._target_ made a {type(model).__name__}, not a torch.nn.Module.")
-    return without_decoding(model) if task == "detection" else model
+    return in_dtype(without_decoding(model) if task == "detection" else model, config.dtype)
 
 
 def _classes_of_weights(config: ModelConfig, shape: tuple[int, ...]) -> int | None:

@@ -63,7 +63,7 @@ def build_data(config: RunConfig, task: Task) -> Data:
     if name == "text":
         own = config.model.target is not None or config.model.source != "huggingface"
         tokenizer = None if own else huggingface.load_tokenizer(str(config.model.name))
-        return language_data(root, sampling, dataset.sequence_length or 128, tokenizer)
+        return language_data(root, sampling, dataset.sequence_length or 128, tokenizer, config.scratch)
     if name == "image_folder":
         return _folder_data(config, root, sampling)
     if name in cifar.SETS:

@@ -15,6 +15,8 @@ from qat_harness.errors import ConfigError, HarnessWarning, UnsupportedError
 from qat_harness.methods.driver import chosen_methods
 from qat_harness.nn.calling import call, copied, evaluating
 from qat_harness.nn.slots import quantizers
+from qat_harness.nn.streaming import placed
+from qat_harness.numerics.paging import page_out
 from qat_harness.pipeline.caching.fingerprint import code_digest, state_digest
 from qat_harness.pipeline.config.schema import RunConfig, TrainerConfig
 from qat_harness.pipeline.ranks.launch import launched_ranks
@@ -37,6 +39,7 @@ from qat_harness.tasks.classification import Agreement, Classification
 from qat_harness.tasks.detection import Detection
 from qat_harness.tasks.segmentation import Segmentation
 from qat_harness.training.epochs import seed_all
+from qat_harness.training.lora import adapted_layers
 from qat_harness.training.own_module import trains_itself
 from qat_harness.training.pseudo_labels import PseudoLabelled
 from qat_harness.transform.apply import quantize
@@ -126,6 +129,8 @@ def _tokenizer(config: RunConfig) -> str | None:
 def _try_settings(config: RunConfig, model: nn.Module, example: Any, options: ExportOptions) -> None:
     """Prunes and quantizes a copy of the model, so that a mistake in the settings costs no training."""
     trial = copied(model)
+    if config.qat.lora_rank and config.quant.quantizes and config.qat.epochs:
+        adapted_layers(trial)
     if config.sparsity.pattern is not None:
         prune(trial, **config.sparsity.changed(permute=False).pruning())
         if not masked_weights(trial.modules()):
@@ -208,11 +213,14 @@ class Workbench:
         outputs = Outputs.choose(Subject(model, example, lambda: copied(model), config.deploy), returned, task, data)
         if trains_itself(model) and data.labelled:
             check_own_training(config, model)
+            if config.trainer.strategy == "fsdp":
+                raise ConfigError("trainer.strategy=fsdp shards a plain model, and no LightningModule of your own.")
             config = sparing_helpers(config, model, example)
         if config.trainer.channels_last:
             model = _channels_last(model, example)
         if not data.labelled:
             data = _labelled_by(model, data, device)
+        page_out(model, config.scratch)
         _try_settings(config, model, example, outputs.options)
 
         context = {
@@ -223,10 +231,14 @@ class Workbench:
         }
         return cls(config, data, task, device, model, example, context, outputs)
 
-    def model(self, stored: Snapshot | None = None) -> nn.Module:
-        """A new model on the device: the starting one, or a stage's."""
+    def unplaced(self, stored: Snapshot | None = None) -> nn.Module:
+        """A new model on the CPU: the starting one, or a stage's. A large one shares its paged weights."""
         model = copied(self.start)
-        return (model if stored is None else restore(stored, model)).to(self.device)
+        return model if stored is None else restore(stored, model)
+
+    def model(self, stored: Snapshot | None = None) -> nn.Module:
+        """The same, for the device."""
+        return placed(self.unplaced(stored), self.device)
 
     def subject(self, model: nn.Module) -> Subject:
         return Subject(model, self.example, self.model, self.outputs.options, _tokenizer(self.config))

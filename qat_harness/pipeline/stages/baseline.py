@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from qat_harness.errors import ConfigError, error_text
+from qat_harness.numerics.paging import is_large
 from qat_harness.pipeline.caching.cache import Artifact
 from qat_harness.pipeline.setup.environment import runtime_versions
 from qat_harness.pipeline.setup.workbench import Workbench
@@ -47,7 +48,8 @@ class CachedBaseline(Baseline):
 
     def write(self, target: Target, path: Path) -> Subject:
         subject = self.bench.subject(self.bench.model(self.dense["model"]))
-        if target.for_language_models:  # with no tracing, writing it is as quick as copying it
+        # With no tracing, writing it is as quick as copying it. A large file would pass through memory.
+        if target.for_language_models or is_large(subject.model):
             target.write_float(subject, path)
             return subject
 
@@ -76,6 +78,7 @@ def try_exports(stages: Stages) -> None:
     """
     bench = stages.bench
     asked, targets = bench.config.deploy.model_dump(exclude_defaults=True), bench.config.exporters()
+    targets = {name: each for name, each in targets.items() if not each.for_language_models}
     if not targets or not (asked or observe(bench.model(), bench.example, in_training_too=False).depends_on_values):
         return
     for name, target in targets.items():

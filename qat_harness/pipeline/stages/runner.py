@@ -13,6 +13,7 @@ from torch import nn
 
 from qat_harness.checkpoint import snapshot
 from qat_harness.data.base import digest
+from qat_harness.nn.streaming import placed
 from qat_harness.pipeline.caching.cache import Artifact, Cache
 from qat_harness.pipeline.caching.fingerprint import state_digest
 from qat_harness.pipeline.caching.keys import stage_settings
@@ -103,7 +104,7 @@ class Stages:
 
     def scored(self, model: nn.Module, history: Any = (), best_epoch: int = 0) -> Artifact:
         bench, stored = self.bench, snapshot(model)
-        model.to(bench.device)
+        placed(model, bench.device)
         with predicting(model) as predict:
             val = score(bench.task, predict, bench.data.val, model=model)
             test = score(bench.task, predict, bench.data.test, model=model, reference=self.reference())
@@ -124,6 +125,8 @@ class Stages:
     ) -> Stage:
         """`like` names the stage whose batches this one repeats."""
 
+        lora_rank = self.config.qat.lora_rank if (like or name) == "qat" else None
+
         def make(advance: Advance, unfinished: Path) -> Artifact:
             model = self.bench.model(None if parent is None else parent["model"])
             if prepare is not None:
@@ -141,6 +144,7 @@ class Stages:
                 teacher=None if teacher is None else teacher["model"],
                 state=read_state(unfinished),
                 state_path=unfinished,
+                lora_rank=lora_rank,
             )
             outcome = self.team.train(assignment, model, self.logger, advance)
             artifact = self.scored(model, outcome.history, outcome.best_epoch)
@@ -148,7 +152,7 @@ class Stages:
             return artifact if warning is None else artifact | {"warning": warning}
 
         inputs = {"parent": parent and parent["id"], "teacher": teacher and teacher["id"]} | (keyed_by or {})
-        return self.run(name, inputs | {"recipe": recipe.plain(), "like": like}, make)
+        return self.run(name, inputs | {"recipe": recipe.plain(), "like": like, "lora_rank": lora_rank}, make)
 
     def float(self) -> Stage:
         self._compared_with = None

@@ -55,7 +55,7 @@ def _arguments(quantizer: TensorQuantizer, inputs: int) -> QuantizationArgs | No
     kind: dict[str, Any] = _BLOCK_FLOATS.get(spec.format) or {"type": _TYPES[spec.format]} | _strategy(quantizer)
     if inputs % kind.get("group_size", 1):
         raise _refusal(f"{quantizer.name} has {inputs} inputs, which its blocks of {kind['group_size']} do not divide")
-    dynamic: Any = quantizer.layout is None and ("local" if spec.format == "nvfp4" else spec.dynamic)
+    dynamic: Any = quantizer.layout is None and ("local" if kind["strategy"] == "tensor_group" else spec.dynamic)
     return QuantizationArgs(num_bits=spec.num_bits, symmetric=not has_zero_point(spec), dynamic=dynamic, **kind)
 
 

@@ -10,6 +10,8 @@ from qat_harness.targets.base import Run, Subject, Target
 _USUAL_FILES = ("config.json", "generation_config.json", "model.safetensors")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 
+_RUNS_AS = {"mxfp4": "mxfp4_even"}  # the activation formats that Transformers takes for another
+
 
 class CompressedTensors(Target):
     export = "compressed_tensors"
@@ -49,10 +51,11 @@ class CompressedTensors(Target):
         from qat_harness.targets.language_models import NO_TOKENIZER, tokenizer_of
 
         found = [NO_TOKENIZER] if tokenizer_of(subject) is None else []
-        if any(each.layout is None and each.spec.format == "mxfp4" for each in quantizers(subject.model)):
+        used = {each.spec.format for each in quantizers(subject.model) if each.layout is None}
+        for name in used & _RUNS_AS.keys():
             found.append(
-                "Transformers gives MXFP4 activations their scales by another rule than the standard's. "
-                "quant.activation.format=mxfp4_even simulates that one."
+                f"Transformers gives {name.upper()} activations their scales by another rule than the standard's. "
+                f"quant.activation.format={_RUNS_AS[name]} simulates that one."
             )
         return found
 

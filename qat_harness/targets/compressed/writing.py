@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from qat_harness.nn.freezing import freeze_layer
 from qat_harness.nn.quantizer import TensorQuantizer
 from qat_harness.nn.simulation import Simulation, runners
+from qat_harness.nn.streaming import resident
 from qat_harness.numerics.grid import Grid
+from qat_harness.numerics.paging import release
 from qat_harness.soundness import deployable
 from qat_harness.targets.base import Subject
 from qat_harness.targets.compressed.schemes import has_zero_point, schemes, sole_absorber
@@ -38,7 +40,7 @@ def _weight_tensors(runner: Simulation, scheme: Any) -> dict[str, Tensor]:
         shape = (1,) if scheme.weights.strategy == "tensor" else (len(arranged), -1)
         return found | _scales("weight", quantizer, frozen.grid, shape)
     block_scales = spread.scale[:, :: scheme.weights.group_size]
-    if quantizer.spec.format != "nvfp4":
+    if scheme.weights.strategy != "tensor_group":
         return found | {"weight_scale": block_scales}
     relative = (block_scales / frozen.grid.scale).to(torch.float8_e4m3fn).float()
     return found | {"weight_scale": relative, "weight_global_scale": 1 / frozen.grid.scale.reshape(1)}
@@ -51,7 +53,7 @@ def _layer_tensors(runner: Simulation, scheme: Any) -> dict[str, Tensor]:
     quantizer = runner.layer.input_quantizer
     if not quantizer.static:
         return found
-    if quantizer.spec.format == "nvfp4":
+    if scheme.input_activations.strategy == "tensor_group":
         return found | {"input_global_scale": 1 / quantizer.grid().scale.reshape(1)}
     return found | _scales("input", quantizer, quantizer.grid(), (1,))
 
@@ -59,11 +61,14 @@ def _layer_tensors(runner: Simulation, scheme: Any) -> dict[str, Tensor]:
 def _state(model: nn.Module, found: dict[str, QuantizationScheme], dtype: torch.dtype) -> dict[str, Tensor]:
     state = float_state(model)
     for name, runner in runners(model).items():
-        layer, weight = runner.layer, state.pop(f"{name}.weight")
-        if name not in found:
-            state[f"{name}.weight"] = runner.weight("weight", weight)
-            continue
-        state |= {f"{name}.{key}": tensor for key, tensor in _layer_tensors(runner, found[name]).items()}
+        layer = runner.layer
+        del state[f"{name}.weight"]
+        with resident(layer):
+            if name not in found:
+                state[f"{name}.weight"] = runner.weight("weight", layer.weight).detach().cpu()
+                continue
+            state |= {f"{name}.{key}": tensor.cpu() for key, tensor in _layer_tensors(runner, found[name]).items()}
+        release(layer.weight)
         if (factors := layer.input_quantizer.pre_quant_scale) is not None and (norm := sole_absorber(model, name)):
             state |= {each: state[each] * factors.to(state[each].dtype) for each in norm.parameters}
     return {

@@ -1,14 +1,18 @@
-"""From a model to the bytes of an ONNX file: refuse what it cannot hold, trace, and expand the placeholders."""
+"""From a model to an ONNX file: refuse what it cannot hold, trace, and expand the placeholders."""
+
+from pathlib import Path
 
 import onnx_ir as ir
 from torch import nn
 
-from qat_harness.errors import ExportError, UnsupportedError
+from qat_harness.errors import UnsupportedError
+from qat_harness.files import write_bytes
 from qat_harness.nn.slots import quantizers
 from qat_harness.targets.base import Subject
 from qat_harness.targets.onnx.lowering import Lowering
 from qat_harness.targets.onnx.older import use_older_opset
 from qat_harness.targets.onnx.opsets import DEFAULT_OPSET, OLDEST_TRACED, refuse_if_too_old
+from qat_harness.targets.onnx.target import data_file
 from qat_harness.targets.onnx.trace import trace
 from qat_harness.targets.tracing.attempts import require_traceable
 from qat_harness.targets.tracing.eager import Eager
@@ -29,15 +33,19 @@ def refuse_unsupported(subject: Subject) -> None:
         refuse_if_too_old(opset, quantizer.spec, quantizer.name)
 
 
-def serialize(subject: Subject, lowering: type[Lowering]) -> bytes:
+def write(subject: Subject, lowering: type[Lowering], path: Path) -> None:
     opset = subject.options.opset or DEFAULT_OPSET
     require_traceable(subject.model)
     refuse_unsupported(subject)
     traced = trace(Eager(subject), max(opset, OLDEST_TRACED), lowering.takes_only_matrices)
     lowering(traced).run()
     stored = [each.const_value for each in traced.model.graph.initializers.values()]
-    if sum(tensor.nbytes for tensor in stored if tensor) > _LARGEST_FILE:
-        raise ExportError("The exported weights would pass 2 GB, the limit of a single ONNX file.")
+    is_large = sum(tensor.nbytes for tensor in stored if tensor) > _LARGEST_FILE
     if opset < OLDEST_TRACED:
         use_older_opset(traced.model, opset)
-    return ir.to_proto(traced.model).SerializeToString()
+    data_file(path).unlink(missing_ok=True)
+    if is_large:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        ir.save(traced.model, path, format="protobuf", external_data=data_file(path).name, size_threshold_bytes=1024)
+    else:
+        write_bytes(path, ir.to_proto(traced.model).SerializeToString())

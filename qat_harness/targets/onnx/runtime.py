@@ -59,6 +59,7 @@ class Session:
             options.add_session_config_entry("session.x64quantprecision", "1")
         if optimized_to is not None:
             options.optimized_model_filepath = str(optimized_to)
+            options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
         try:
             self.session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
         except Exception as error:  # its errors share no base
@@ -84,5 +85,5 @@ def kernels(path: Path, optimized: bool = True) -> tuple[Counter[str], Counter[s
     """The integer operators that ONNX Runtime runs for a file, and the arithmetic that it runs in float."""
     with tempfile.TemporaryDirectory() as folder:
         Session(path, optimized_to=Path(folder, "optimized.onnx"), optimized=optimized)
-        ops = [node.op_type for node in onnx.load(Path(folder, "optimized.onnx")).graph.node]
+        ops = [node.op_type for node in onnx.load(Path(folder, "optimized.onnx"), load_external_data=False).graph.node]
     return Counter(op for op in ops if op.startswith(_INTEGER_PREFIXES)), Counter(op for op in ops if op in _FLOAT_OPS)

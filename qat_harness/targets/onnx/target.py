@@ -6,12 +6,16 @@ import pkgutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qat_harness.files import write_bytes
 from qat_harness.targets.base import Kernels, Subject
 from qat_harness.targets.traced import Loaded, TracedTarget
 
 if TYPE_CHECKING:
     from qat_harness.targets.tracing.eager import Eager
+
+
+def data_file(path: Path) -> Path:
+    """Where the weights are, if they pass the limit of a single file."""
+    return path.with_name(f"{path.name}.data")
 
 
 class OnnxTarget(TracedTarget):
@@ -27,9 +31,12 @@ class OnnxTarget(TracedTarget):
         refuse_unsupported(subject)
 
     def write(self, subject: Subject, path: Path) -> None:
-        from qat_harness.targets.onnx.export import serialize
+        from qat_harness.targets.onnx.export import write
 
-        write_bytes(path, serialize(subject, pkgutil.resolve_name(f"{__package__}.{self.lowering}")))
+        write(subject, pkgutil.resolve_name(f"{__package__}.{self.lowering}"), path)
+
+    def files(self, path: Path) -> list[Path]:
+        return [path, *filter(Path.exists, [data_file(path)])]
 
     def load(self, subject: Subject, path: Path, threads: int | None) -> Loaded:
         from qat_harness.targets.onnx.runtime import Session
@@ -49,7 +56,7 @@ class OnnxTarget(TracedTarget):
     def first_divergence(self, eager: Eager, path: Path) -> str | None:
         from qat_harness.targets.onnx.parity import first_divergence
 
-        return first_divergence(path.read_bytes(), eager, self.optimized)
+        return None if data_file(path).exists() else first_divergence(path.read_bytes(), eager, self.optimized)
 
     def details(self, subject: Subject) -> dict[str, Any]:
         from qat_harness.nn.slots import quantizers

@@ -36,14 +36,13 @@ def _cause(error: Exception) -> str:
     return " ".join(line for line in lines if line and not line.startswith(("Exception from", "Check '")))[:400]
 
 
-def save(onnx_graph: bytes, path: Path) -> None:
+def save(onnx_graph: Path, path: Path) -> None:
     try:
         model = openvino().Core().read_model(onnx_graph)
     except Exception as error:  # its errors share no base
         raise ExportError(f"OpenVINO cannot take this model: {_cause(error)}") from error
     # Beside integer weights it would else round float activations by itself.
     model.set_rt_info("0", ["runtime_options", "DYNAMIC_QUANTIZATION_GROUP_SIZE"])
-    path.parent.mkdir(parents=True, exist_ok=True)
     openvino().save_model(model, path, compress_to_fp16=False)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -42,7 +43,7 @@ class OpenVino(TracedTarget):
         return [path, path.with_suffix(".bin")]
 
     def write(self, subject: Subject, path: Path) -> None:
-        from qat_harness.targets.onnx.export import serialize
+        from qat_harness.targets.onnx.export import write
         from qat_harness.targets.openvino.lowering import ForOpenVino
         from qat_harness.targets.openvino.runtime import save
 
@@ -50,7 +51,10 @@ class OpenVino(TracedTarget):
             raise ConfigError(f"{self.runtime} needs a path that ends in .xml, and not {path.name}.")
         self.refuse_unsupported(subject)
         options = subject.options.model_copy(update={"opset": None})
-        save(serialize(subject._replace(options=options), ForOpenVino), path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as folder:
+            write(subject._replace(options=options), ForOpenVino, graph := Path(folder, "model.onnx"))
+            save(graph, path)
 
     def load(self, subject: Subject, path: Path, threads: int | None) -> Loaded:
         from qat_harness.targets.openvino.runtime import load

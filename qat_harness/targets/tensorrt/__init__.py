@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from qat_harness.families import Family
 from qat_harness.targets.base import Kernels, Subject
-from qat_harness.targets.onnx.target import OnnxTarget
+from qat_harness.targets.onnx.target import OnnxTarget, data_file
 from qat_harness.targets.tensorrt.rules import TensorRTRules
 from qat_harness.targets.traced import Loaded
 
@@ -47,6 +47,8 @@ class TensorRT(OnnxTarget):
     def caveats(self, subject: Subject, path: Path) -> list[str]:
         from qat_harness.targets.tensorrt.checker import summary, violations
 
+        if data_file(path).exists():
+            return ["Its weights are external data, so it was not checked against TensorRT's rules, nor built."]
         if not (found := violations(path.read_bytes())):
             return []
         # A model that was stored with a setting that is now refused still gets its file.

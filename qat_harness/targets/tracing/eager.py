@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from qat_harness.nn.calling import copied
 from qat_harness.nn.quantizer import UNNAMED
 from qat_harness.nn.slots import slots
+from qat_harness.nn.streaming import unstreamed
 from qat_harness.targets.base import Subject
 from qat_harness.targets.shapes import FreeDimensions, free_dimensions, has_tokens
 from qat_harness.targets.signature import Signature
@@ -17,7 +18,7 @@ _MOST_GUESSES = 16
 
 def deployable_copy(model: nn.Module) -> nn.Module:
     """A float32 copy on the CPU, in eval mode."""
-    deployable = copied(model).cpu().float().eval().requires_grad_(False)
+    deployable = unstreamed(copied(model)).cpu().float().eval().requires_grad_(False)
     for parameter in deployable.parameters():
         parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
     for slot, quantizer in slots(deployable).items():
