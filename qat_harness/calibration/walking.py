@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from qat_harness.nn.calling import Forward, copied, device_of, tensors_in
 from qat_harness.nn.simulation import runners
 from qat_harness.nn.slots import bypassed, slots
-from qat_harness.numerics.paging import release
+from qat_harness.numerics.paging import release, return_free_memory
 from qat_harness.transform.apply import plan_of
 
 _MOST_THREADS = 1024  # each pass keeps its own pool of OpenMP threads
@@ -164,6 +164,7 @@ def walk(
                 exact = _all_stops(float_watch, reference, batches, forward, layer)
                 own = _all_stops(watch, model, batches, forward, layer)
             release()
+            return_free_memory()
             yield layer, own, exact
             del left[layer], waiting, own, exact
             if not left:

@@ -1,7 +1,7 @@
 """For a model that is larger than its GPU: each repeated part's weights are there only while that part is in use."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,33 +25,38 @@ class _Visit:
 _VISITS = WeakIdKeyDictionary()  # by weight
 
 
-@contextmanager
-def _visiting(weight: nn.Parameter, device: torch.device) -> Iterator[None]:
+def _arrive(weight: nn.Parameter, device: torch.device) -> None:
     if weight not in _VISITS:
         _VISITS[weight] = _Visit(weight.data, weight._version)
         weight.data = weight.data.to(device)
+    _VISITS[weight].users += 1
+
+
+def _leave(weight: nn.Parameter) -> None:
     visit = _VISITS[weight]
-    visit.users += 1
-    try:
-        yield
-    finally:
-        visit.users -= 1
-        if not visit.users:
-            if weight._version != visit.version:
-                visit.home.copy_(weight.data)
-            weight.data = _VISITS.pop(weight).home
-            paging.release(weight)
+    visit.users -= 1
+    if not visit.users:
+        if weight._version != visit.version:
+            visit.home.copy_(weight.data)
+        weight.data = _VISITS.pop(weight).home
+        paging.release(weight)
 
 
 @contextmanager
 def resident(module: nn.Module) -> Iterator[None]:
     """For work on a module's weights outside its forward. Changes go back with them."""
-    with ExitStack() as visits:
+    arrived = []
+    try:
         if (device := vars(module).get(DEVICE_KEY)) is not None:
-            for weight in paging.weights(module):
-                if weight in _VISITS or weight.device != device:
-                    visits.enter_context(_visiting(weight, device))
+            with torch._C.DisableTorchFunction():  # these are no calls of the model's
+                for weight in (each for each in paging.weights(module) if each in _VISITS or each.device != device):
+                    _arrive(weight, device)
+                    arrived.append(weight)
         yield
+    finally:
+        with torch._C.DisableTorchFunction():
+            for weight in arrived:
+                _leave(weight)
 
 
 class _Streamed(WrappedForward):

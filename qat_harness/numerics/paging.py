@@ -6,6 +6,7 @@ A *scratch* weight maps a nameless file of its own.
 
 import ctypes
 import mmap
+import sys
 import tempfile
 from collections.abc import Collection, Iterable
 from pathlib import Path
@@ -64,6 +65,12 @@ def release(*tensors: Tensor) -> None:
         return
     for storage in [each.untyped_storage() for each in tensors if is_paged(each)] if tensors else list(_MAPPED):
         _drop_pages(storage)
+
+
+def return_free_memory() -> None:
+    """glibc keeps what each thread has freed, which with a thread for each batch comes to gigabytes."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def share(tensors: Iterable[Tensor], folder: Path) -> None:

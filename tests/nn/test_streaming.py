@@ -51,9 +51,7 @@ def test_calibration_fetches_each_weight_that_it_uses_and_keeps_its_changes(pres
     with TwoDevices(waiting):
         calibrated(model, x, preset, methods)
     assert len(waiting) == 14 and all(each.data_ptr() == home for each, home in waiting.items())
-    with TwoDevices([]):  # under which torch takes other kernels
-        calibrated(whole, x, preset, methods)
-    assert torch.equal(model(x).logits, whole(x).logits)
+    assert torch.equal(model(x).logits, calibrated(whole, x, preset, methods)(x).logits)
 
 
 @pytest.mark.gpu
