@@ -7,7 +7,7 @@ QUICK := $(addprefix tests/,formats kernels methods calibration tasks sparsity/t
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --editable
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test quick format lint bench installed
+.PHONY: run test quick format lint bench gpu installed
 
 run: .venv/.run
 	$(BIN)/python train.py $(ARGS)
@@ -32,9 +32,13 @@ lint: .venv/.dev
 installed:
 	PYTHON=$(PYTHON) scripts/try_installed.sh
 
+# In the Python at hand, with nothing installed: see docs/limits.md.
+gpu:
+	$(PYTHON) -m benchmarks.gpu
+
 bench: .venv/.bench
 	$(BIN)/python benchmarks/step.py --device $(DEVICE)
-	for each in calibration deployed harness integer permutation sweep; do $(BIN)/python benchmarks/$$each.py || exit; done
+	for each in calibration deployed harness integer language_step memory permutation sweep; do $(BIN)/python benchmarks/$$each.py || exit; done
 	$(if $(IMAGES),for each in onnxruntime openvino executorch; do $(BIN)/python benchmarks/pretrained.py $(IMAGES) --target $$each || exit; done)
 
 $(BIN)/python:

@@ -23,7 +23,6 @@ import qat_harness as qh
 BATCHES, LENGTH = 64, 256  # of calibration
 WINDOW, WINDOWS = 512, {"test": 24, "other": 8}  # the second half of each is scored
 STEPS = 48
-BEST = {"awq": True, "gptq": True, "blockwise": STEPS}
 
 
 def llama(program, *arguments):
@@ -117,12 +116,11 @@ def unequal_tensors(model, path):
     return sum(hash(rows(each.weight_quantizer(each.weight).detach())) not in stored for each in layers)
 
 
-def ours(setting, is_served=False, distil=0, **methods):
+def ours(setting, is_served=False, **methods):
     def row(bench, name):
         def change(model):
             qh.quantize(model, qh.QuantConfig.preset(*setting.split()), bench.batches[0])
-            qh.calibrate(model, bench.batches, **methods)
-            return language_peers.distil(model, bench.model, bench.batches, 1e-5, distil) if distil else model
+            return qh.calibrate(model, bench.batches, **methods)
 
         model, found = bench.timed(change)
         if is_served:
@@ -160,16 +158,16 @@ def peer(tool, bits, beside):
 
 ROWS = {
     "float": lambda bench, _: bench.simulated(bench.model),
-    "q4_0": ours("q4_0", True, **BEST),
-    "iq4_nl": ours("iq4_nl", True, **BEST),
+    "q4_0": ours("q4_0", True, awq=True, gptq=True, blockwise=STEPS),
+    "iq4_nl-gptq": ours("iq4_nl", True, gptq=True),
     "llama-quantize-Q4_0": llama_quantize("Q4_0", False),
     "llama-quantize-Q4_0-imatrix": llama_quantize("Q4_0", True),
     "llama-quantize-IQ4_NL-imatrix": llama_quantize("IQ4_NL", True),
-    "int3": ours("int4_weight_only num_bits=3 weight.narrow_range=false", **BEST),
-    "autoround-4": peer(language_peers.auto_round, 4, "q4_0"),
-    "autoround-3": peer(language_peers.auto_round, 3, "int3"),
-    "torchao-4": peer(language_peers.torchao_qat, 4, "q4_0"),
-    "torchao-3": peer(language_peers.torchao_qat, 3, "int3"),
+    "int3-gptq": ours("int4_weight_only num_bits=3 weight.narrow_range=false", gptq=True),
+    "autoround-4": peer(language_peers.auto_round, 4, "q4_0-gptq"),
+    "autoround-3": peer(language_peers.auto_round, 3, "int3-gptq"),
+    "torchao-4": peer(language_peers.torchao_qat, 4, "q4_0-gptq"),
+    "torchao-3": peer(language_peers.torchao_qat, 3, "int3-gptq"),
     "int8_per_channel": ours("int8_per_channel"),
     "int8_dynamic": ours("int8_dynamic"),
     "q4_0-nearest": ours("q4_0"),

@@ -9,39 +9,19 @@ from functools import partial
 from itertools import accumulate
 
 import torch
-import torch.nn.functional as F
 import torchvision
+from networks import resnet50, transformer
 from timing import ratio, rounds
-from torch import nn
 
 import qat_harness as qh
 from qat_harness.models.small import ResNet
 
-
-class Block(nn.Module):
-    """Written with plain Linears, which every peer can quantize."""
-
-    def __init__(self, width):
-        super().__init__()
-        self.heads, self.norm1, self.norm2 = width // 64, nn.LayerNorm(width), nn.LayerNorm(width)
-        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
-
-    def forward(self, x):
-        qkv = self.qkv(self.norm1(x)).unflatten(2, (3, self.heads, 64)).permute(2, 0, 3, 1, 4)
-        x = x + self.out(F.scaled_dot_product_attention(qkv[0], qkv[1], qkv[2]).transpose(1, 2).flatten(2))
-        return x + self.down(F.gelu(self.up(self.norm2(x))))
-
-
-def transformer(blocks, width):
-    return nn.Sequential(*(Block(width) for _ in range(blocks)))
-
-
 MODELS = {
     "resnet20": (partial(ResNet, (1, 28, 28), 10, 3), (128, 1, 28, 28)),
     "mobilenet_v2": (torchvision.models.mobilenet_v2, (32, 3, 96, 96)),
+    "regnet": (torchvision.models.regnet_x_400mf, (32, 3, 96, 96)),
     "transformer": (partial(transformer, 4, 384), (8, 64, 384)),
-    "resnet50": (torchvision.models.resnet50, (128, 3, 224, 224)),
+    "resnet50": (resnet50, (128, 3, 224, 224)),
     "gpt2": (partial(transformer, 12, 768), (8, 1024, 768)),
 }
 
@@ -135,7 +115,7 @@ def main():
     warnings.simplefilter("ignore")
     on_gpu = torch.device(given.device).type == "cuda"
     print(torch.cuda.get_device_name(given.device) if on_gpu else f"CPU, {torch.get_num_threads()} threads")
-    for name in given.models or (list(MODELS)[3:] if on_gpu else list(MODELS)[:3]):
+    for name in given.models or (list(MODELS)[4:] if on_gpu else list(MODELS)[:4]):
         torch.manual_seed(0)
         (make, shape), steps = MODELS[name], {}
         layout = torch.channels_last if len(shape) == 4 else torch.contiguous_format

@@ -39,3 +39,9 @@ def fashion():
     pixels, labels = read_fashion_small()[0]
     picked = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))[:1024]
     return (pixels[picked] / 255 - 0.286) / 0.353, labels[picked]
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name == "gpu":
+            item.add_marker(pytest.mark.gpu)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qat_harness.kernels import fused
+from qat_harness.kernels import fused, triton
+from qat_harness.numerics.granularity import ends
 
 BINS = 2048  # on each side of zero
 _ELEMENTS_AT_ONCE = 2**22
@@ -59,7 +60,8 @@ class Statistics:
     def of(cls, rows: Tensor, histogram: bool = True) -> "Statistics":
         """The statistics of finite values shaped `(C, N)`."""
         rows = rows.detach().float()
-        ranges = cls(rows.amin(1).clamp_max(0), rows.amax(1).clamp_min(0))
+        low, high = ends(rows)
+        ranges = cls(low.clamp_max(0), high.clamp_min(0))
         return ranges.with_histogram(rows) if histogram else ranges
 
     def with_histogram(self, rows: Tensor) -> "Statistics":
@@ -68,6 +70,8 @@ class Statistics:
         width = self.bin_width.float()[:, None]
         if channels == 1 and (flat := fused.histogram(rows[0], width, BINS)) is not None:
             return Statistics(self.low, self.high, flat[:-1].view(1, 2, BINS), flat[-1:])
+        if (found := triton.histogram(rows, width, BINS)) is not None:
+            return Statistics(self.low, self.high, found[:, :-1].reshape(-1, 2, BINS), found[:, -1].clone())
         offsets = torch.arange(channels, device=rows.device, dtype=torch.int32)[:, None] * (2 * BINS)
         flat = torch.zeros(channels * 2 * BINS, dtype=torch.int64, device=rows.device)
         for part in rows.split(max(1, _ELEMENTS_AT_ONCE // channels), dim=1):

@@ -73,7 +73,8 @@ class FileLoader:
     def picked(self, picks: slice) -> Iterator[Any]:
         keys: Any = list(self.batches)[picks]
         workers = min(self.workers, len(keys) - 1)
-        for batch in DataLoader(self.files, batch_sampler=keys, num_workers=workers, collate_fn=self.collate):
+        options: dict[str, Any] = {"num_workers": workers, "pin_memory": torch.cuda.is_initialized()}
+        for batch in DataLoader(self.files, batch_sampler=keys, collate_fn=self.collate, **options):
             if isinstance(batch, DataError):
                 raise batch
             yield batch

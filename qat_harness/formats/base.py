@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from qat_harness.formats import FORMATS
+from qat_harness.kernels.autograd import kernel_for, rounded_by_kernel
+from qat_harness.kernels.base import Cast, Rounding
 from qat_harness.numerics.granularity import Granularity
 from qat_harness.numerics.grid import SLACK, Grid, grid_for, straight_through, values
 from qat_harness.numerics.recording import needs_plain_gradients
@@ -101,6 +103,24 @@ class Codec(ABC):
             return straight_through(x, y, inside)
         by_scale = learned.scale / grid.scale * moved_by_gain(plain, y, inside)
         return straight_through((x if inside is None else x * inside) + by_scale.to(x.dtype), y)
+
+    @property
+    def rounding(self) -> Rounding | None:
+        """How a kernel does all of this, from a stored range or from the tensor's own. None if none can."""
+        return None
+
+    def cast(self, amin: Tensor | None, amax: Tensor, log_gain: Tensor | None) -> Cast | None:
+        if (rounding := self.rounding) is None or self.spec.power_of_two or self.spec.scale_type is not None:
+            return None
+        axis, block = self.granularity.axis, self.granularity.block_size
+        if not self.spec.dynamic:
+            return Cast(rounding, amax, amin, log_gain, axis, block)
+        return None if axis is None else Cast(rounding._replace(fits=True), axis=axis, block=block)
+
+    def in_one_kernel(self, x: Tensor, cast: Cast, relu: bool) -> Tensor | None:
+        """What `fake_quantize` would give, if a kernel serves it."""
+        y = rounded_by_kernel(x, cast, relu)
+        return rounded_by_kernel(x.relu(), cast) if y is None and relu and kernel_for(x, cast) else y
 
     def typical_step(self, grid: Grid) -> Tensor:
         """From one value to the next, where most weights lie."""

@@ -6,13 +6,19 @@ from torch import Tensor
 
 from qat_harness.formats.base import Codec
 from qat_harness.formats.floats import E2M1, E4M3, power_below, rounded
+from qat_harness.kernels.base import FP8_SHARE, NEAREST_POWER, POWER, Cast
 from qat_harness.numerics.granularity import Granularity
-from qat_harness.numerics.grid import Grid
+from qat_harness.numerics.grid import Grid, divided
 
 
 class MxFp8(Codec):
     element = E4M3
     block_size = 32
+    scaling = POWER
+
+    def cast(self, amin: Tensor | None, amax: Tensor, log_gain: Tensor | None) -> Cast | None:
+        rounding = self.element.rounding(self.scaling, clips=False)._replace(fits=True)
+        return Cast(rounding, axis=self.input_axis, block=self.block_size)
 
     def _blocks(self, x: Tensor) -> Tensor:
         """`x` as `(..., blocks, block_size)`."""
@@ -56,14 +62,22 @@ class MxFp4(MxFp8):
 
 
 class MxFp4Even(MxFp4):
+    scaling = NEAREST_POWER
+
     def _block_scales(self, amax: Tensor, tensor_scale: Tensor) -> Tensor:
         return super()._block_scales(amax + power_below(amax) / 4, tensor_scale)
 
 
 class NvFp4(MxFp4):
     block_size = 16
+    scaling = FP8_SHARE
+
+    def cast(self, amin: Tensor | None, amax: Tensor, log_gain: Tensor | None) -> Cast | None:
+        if self.spec.dynamic or log_gain is not None or (cast := super().cast(amin, amax, log_gain)) is None:
+            return None
+        return cast._replace(first=amax)
 
     def _block_scales(self, amax: Tensor, tensor_scale: Tensor) -> Tensor:
         """Each is an FP8 number, times the scale of the whole tensor."""
-        relative = (amax / self.element.largest / tensor_scale).clamp_min(E4M3.smallest_normal)
+        relative = (divided(amax, int(self.element.largest)) / tensor_scale).clamp_min(E4M3.smallest_normal)
         return rounded(relative, E4M3) * tensor_scale

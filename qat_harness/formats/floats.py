@@ -1,11 +1,14 @@
 """Narrow floating-point elements, and FP8: one of them under a float32 scale."""
 
+import math
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from qat_harness.formats.base import Codec
+from qat_harness.kernels.base import SYMMETRIC, Rounding
 from qat_harness.numerics.grid import Grid
 
 _EXPONENT_BITS = 0x7F800000
@@ -15,6 +18,12 @@ class Element(NamedTuple):
     mantissa_bits: int
     smallest_normal: float
     largest: float
+
+    def rounding(self, scaling: int, clips: bool) -> Rounding:
+        largest, exponent = int(self.largest), int(math.log2(self.smallest_normal))
+        return Rounding(
+            -largest, largest, scaling, clips=clips, mantissa_bits=self.mantissa_bits, least_exponent=exponent
+        )
 
     @property
     def typical_step(self) -> float:
@@ -43,6 +52,10 @@ def rounded(x: Tensor, element: Element) -> Tensor:
 class Fp8E4M3(Codec):
     element = E4M3
     float_type = "float8_e4m3fn"
+
+    @cached_property
+    def rounding(self) -> Rounding:
+        return self.element.rounding(SYMMETRIC, clips=not self.spec.dynamic)
 
     def encode(self, x: Tensor, grid: Grid) -> Tensor:
         return rounded(x.float() / grid.scale, self.element)

@@ -3,16 +3,18 @@
 Decoding takes the same float32 steps as ggml's own, so the values are equal bit for bit.
 """
 
-from functools import cache
+from functools import cache, cached_property
 
 import torch
 from torch import Tensor
 
 from qat_harness.formats.base import Codec
-from qat_harness.numerics.grid import Grid, codes, straight_through
+from qat_harness.kernels.base import HALF, SIGNED_HALF, Rounding
+from qat_harness.numerics.grid import Grid, codes, divided, straight_through
 
 _SMALLEST_HALF, _LARGEST_HALF = 2.0**-24, 65504.0
 LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)  # of IQ4_NL
+_LEVELS_MARGIN = 24  # the gap between the last two
 SUB_BLOCKS, LARGEST_SHARE = 8, 63  # in Q4_K, each block's scale and minimum are 6-bit multiples of its super-block's
 
 
@@ -23,10 +25,14 @@ def _as_half(scale: Tensor) -> Tensor:
 class Q8(Codec):
     qmin, qmax = -127, 127
 
+    @cached_property
+    def rounding(self) -> Rounding:
+        return Rounding(self.qmin, self.qmax, SIGNED_HALF if self.has_signed_scales else HALF, margin=1)
+
     def grid(self, amin: Tensor | None, amax: Tensor, gain: Tensor | None = None) -> Grid:
         """The end that reaches further takes the lowest code, so where that has no counterpart the scale has a sign."""
         assert amin is not None
-        size = torch.maximum(amax, -amin) / -self.qmin
+        size = divided(torch.maximum(amax, -amin), -self.qmin)
         scale = _as_half(size if gain is None else size * gain)
         return Grid(scale.where(-amin >= amax, -scale) if self.has_signed_scales else scale, None, self.qmin, self.qmax)
 
@@ -61,12 +67,17 @@ class Iq4Nl(Q8):
 
     qmin, qmax, has_signed_scales = LEVELS[0], LEVELS[-1], True
 
+    @cached_property
+    def rounding(self) -> Rounding:
+        return Rounding(self.qmin, self.qmax, SIGNED_HALF, margin=_LEVELS_MARGIN, levels=LEVELS)
+
     def encode(self, x: Tensor, grid: Grid) -> Tensor:
         places = torch.div(x.float(), grid.scale / 2).add_(256).nan_to_num_(256).clamp_(0, 511).int()
         return _nearest_levels(x.device).index_select(0, places.flatten()).view(places.shape)
 
     def unclipped(self, x: Tensor, grid: Grid) -> Tensor:
-        return (x / grid.scale).abs() <= 140
+        steps = x / grid.scale
+        return (steps >= self.qmin - _LEVELS_MARGIN) & (steps <= self.qmax + _LEVELS_MARGIN)
 
     def typical_step(self, grid: Grid) -> Tensor:
         return 14 * grid.scale.abs()

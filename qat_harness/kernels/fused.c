@@ -1,17 +1,76 @@
-/* Fake quantization in one pass forward and one backward. Each row of a dense matrix has its own scale.
-   The arithmetic is that of reference.py, operation for operation.
+/* Fake quantization in one pass forward and one backward. The arithmetic is that of the codecs, operation for operation.
 
-   A row is cut into chunks of 32 runs of `lanes` elements. A mask has `lanes` words for each chunk, and bit k of word j
-   stands for element j of run k: unlike bits in the elements' own order, these pack and unpack in vector loops. */
+   For `rows_forward`, a row is cut into chunks of 32 runs of `lanes` elements. A mask has `lanes` words for each chunk,
+   and bit k of word j stands for element j of run k: unlike bits in the elements' own order, these pack and unpack in
+   vector loops. */
 #include <math.h>
 #include <stdint.h>
+#include <string.h>
 
 #define SLACK (1.0f + 0x1p-21f)
+#define LARGEST_PAIR 128
 #define INLINE static inline __attribute__((always_inline))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+/* As in base.py. */
+enum { GIVEN, SYMMETRIC, AFFINE, HALF, SIGNED_HALF, POWER, NEAREST_POWER, FP8_SHARE };
+typedef struct {
+    int64_t qmin, qmax, scaling, fits, clips, margin, mantissa_bits, least_exponent, pairs, level_count, levels[];
+} Rounding;
 
 typedef struct {
-    float scale, low, high, bottom, top;
+    float scale, zero_point;
+} Grid;
+
+INLINE uint32_t bits_of(float x) {
+    uint32_t bits;
+    memcpy(&bits, &x, 4);
+    return bits;
+}
+
+INLINE float float_of(uint32_t bits) {
+    float x;
+    memcpy(&x, &bits, 4);
+    return x;
+}
+
+/* NaN passes. */
+INLINE float clamped(float x, float low, float high) {
+    x = x < low ? low : x;
+    return x > high ? high : x;
+}
+
+INLINE float power_below(float x) { return float_of(bits_of(x) & 0x7F800000); }
+
+/* The nearest float with so few bits. `unit` is two to the minus their number. */
+INLINE float narrowed(float x, float least_normal, float unit) {
+    const float step = MAX(power_below(x), least_normal) * unit;
+    return nearbyintf(x * float_of(0x7F000000 - bits_of(step))) * step; /* times the exact inverse of a power of two */
+}
+
+/* `upper` and `lower` are the values of `first` and `second`, or the group's own ends. */
+INLINE Grid grid_of(const Rounding *rounding, const int64_t scaling, float upper, float lower, float gain, float whole) {
+    const float qmin = rounding->qmin, qmax = rounding->qmax, reach = MAX(upper, -lower);
+    if (scaling == GIVEN) return (Grid){upper, lower};
+    if (scaling == SYMMETRIC) return (Grid){MAX(reach, 1e-12f) / qmax * gain, 0};
+    if (scaling == AFFINE) {
+        const float scale = MAX(upper - lower, 1e-12f) / (qmax - qmin);
+        return (Grid){scale * gain, clamped(nearbyintf(qmin - lower / scale), qmin, qmax)};
+    }
+    if (scaling == HALF || scaling == SIGNED_HALF) {
+        const float size = narrowed(clamped(reach / -qmin * gain, 0x1p-24f, 65504), 0x1p-14f, 0x1p-10f);
+        return (Grid){scaling == SIGNED_HALF && -lower < upper ? -size : size, 0};
+    }
+    if (scaling == FP8_SHARE) return (Grid){narrowed(clamped(reach / qmax / whole, 0x1p-6f, 448), 0x1p-6f, 0.125f) * whole, 0};
+    const float largest = scaling == NEAREST_POWER ? reach + power_below(reach) / 4 : reach;
+    return (Grid){MAX(power_below(largest) / power_below(qmax), 0x1p-126f), 0};
+}
+
+INLINE float gain_of(const float *log_gains, int64_t at) { return log_gains ? (float)exp(log_gains[at]) : 1.0f; }
+
+typedef struct {
+    float scale, low, high, bottom, top, slope_factor;
 } Range;
 
 /* The three switches are constants at each call, so every combination becomes its own vector loop. */
@@ -37,29 +96,52 @@ INLINE void forward_chunk(const float *x, float *y, float *rectified, uint32_t *
             y[i] = code * range.scale;
             const int within = (steps >= lowest_inside) & (steps <= highest_inside);
             if (masked) inside[j] |= (within & passes) ? bit : 0;
-            if (sloped) slope[i] = code - (within ? steps : 0.0f);
+            if (sloped) slope[i] = (code - (within ? steps : 0.0f)) * range.slope_factor;
             if (both) rectified[i] = value, active[j] |= passes ? bit : 0;
         }
     }
 }
 
+/* Applies the bound of pairs.py in place, to the values of symmetric codes. Nearly every row obeys it already. */
+INLINE void bound_pairs(float *y, int64_t size, float scale, const int64_t apart) {
+    const float limit = (LARGEST_PAIR + 0.5f) * scale, half = LARGEST_PAIR / 2 * scale;
+    for (int64_t i = 0; apart < 0 && i < size; i++) y[i] = clamped(y[i], -half, half);
+    if (apart < 0) return;
+    int exceeds = 0;
+    for (int64_t begin = 0; begin < size; begin += 2 * apart)
+        for (int64_t i = begin; i < begin + apart; i++) exceeds |= fabsf(y[i] + y[i + apart]) > limit;
+    for (int64_t begin = 0; exceeds && begin < size; begin += 2 * apart)
+        for (int64_t i = begin; i < begin + apart; i++) {
+            if (!(fabsf(y[i] + y[i + apart]) > limit)) continue;
+            const int second_is_larger = fabsf(y[i + apart]) > fabsf(y[i]);
+            const float kept = nearbyintf(y[i + apart * !second_is_larger] / scale);
+            y[i + apart * second_is_larger] = (copysignf(LARGEST_PAIR, kept) - kept) * scale;
+        }
+}
+
 /* `relu` is 0 for none, 1 for ReLU and 6 for ReLU6. Its result goes to `rectified`, if given, which may be `x`. */
-void forward(const float *x, float *y, float *rectified, uint32_t *masks, float *slope, const float *scales,
-             const float *zero_points, int64_t rows, int64_t columns, int64_t lanes, int64_t qmin, int64_t qmax,
-             int64_t relu, int64_t threads) {
+void rows_forward(const float *x, float *y, float *rectified, uint32_t *masks, float *slope, const float *first,
+                  const float *second, const float *log_gains, const Rounding *rounding, int64_t rows, int64_t columns,
+                  int64_t lanes, int64_t relu, int64_t threads) {
     const int64_t size = 32 * lanes, chunks = (columns + size - 1) / size;
 #pragma omp parallel for num_threads(threads) if (threads > 1)
     for (int64_t job = 0; job < rows * chunks; job++) {
         const int64_t row = job / chunks, begin = row * columns + job % chunks * size;
         const int64_t end = MIN(begin + size, (row + 1) * columns);
-        const float zero_point = zero_points ? zero_points[row] : 0.0f;
-        const Range range = {scales[row], qmin - zero_point, qmax - zero_point, relu ? 0.0f : -INFINITY,
-                             relu == 6 ? 6.0f : INFINITY};
+        const Grid grid =
+            grid_of(rounding, rounding->scaling, first[row], second ? second[row] : 0, gain_of(log_gains, row), 1);
+        const Range range = {grid.scale, rounding->qmin - grid.zero_point, rounding->qmax - grid.zero_point,
+                             relu ? 0.0f : -INFINITY, relu == 6 ? 6.0f : INFINITY, log_gains ? grid.scale : 1.0f};
         uint32_t *inside = masks ? masks + job * lanes : 0, *active = rectified ? inside + rows * chunks * lanes : 0;
 #define RUN(...) forward_chunk(x, y, rectified, inside, active, slope, begin, end, lanes, range, __VA_ARGS__)
         if (rectified) slope ? RUN(1, 1, 1) : RUN(1, 0, 1);
         else if (masks) slope ? RUN(1, 1, 0) : RUN(1, 0, 0);
         else RUN(0, 0, 0);
+        if (rounding->pairs == 1) bound_pairs(y + begin, end - begin, grid.scale, 1);
+    }
+    for (int64_t row = 0; rounding->pairs && rounding->pairs != 1 && row < rows; row++) { /* these may span two chunks */
+        const float scale = grid_of(rounding, SYMMETRIC, first[row], 0, gain_of(log_gains, row), 1).scale;
+        bound_pairs(y + row * columns, columns, scale, rounding->pairs);
     }
 }
 
@@ -78,8 +160,8 @@ INLINE void backward_chunk(const float *grad, const float *rectified_grad, const
 
 /* `rectified_grad`, if given, is that of `rectified`.
    Writes one partial sum of the scale's gradient for each chunk, so the total does not depend on the threads. */
-void backward(const float *grad, const float *rectified_grad, const uint32_t *masks, const float *slope, float *by_x,
-              float *sums, int64_t rows, int64_t columns, int64_t lanes, int64_t threads) {
+void rows_backward(const float *grad, const float *rectified_grad, const uint32_t *masks, const float *slope, float *by_x,
+                   float *sums, int64_t rows, int64_t columns, int64_t lanes, int64_t threads) {
     const int64_t size = 32 * lanes, chunks = (columns + size - 1) / size;
 #pragma omp parallel for num_threads(threads) if (threads > 1)
     for (int64_t job = 0; job < rows * chunks; job++) {
@@ -98,20 +180,116 @@ void backward(const float *grad, const float *rectified_grad, const uint32_t *ma
     }
 }
 
-/* Applies the bound of pairs.py in place, to the values of symmetric codes. Nearly every row obeys it already. */
-void bound_pairs(float *y, const float *scales, int64_t rows, int64_t columns, int64_t scale_stride, int64_t largest) {
-    for (int64_t row = 0; row < rows; row++) {
-        float *values = y + row * columns;
-        const float scale = scales[row * scale_stride], limit = (largest + 0.5f) * scale;
-        int exceeds = 0;
-#pragma omp simd reduction(| : exceeds)
-        for (int64_t i = 0; i < columns / 2; i++) exceeds |= fabsf(values[2 * i] + values[2 * i + 1]) > limit;
-        for (int64_t i = 0; exceeds && i + 1 < columns; i += 2) {
-            if (fabsf(values[i] + values[i + 1]) <= limit) continue;
-            const int second_is_larger = fabsf(values[i + 1]) > fabsf(values[i]);
-            const float kept = nearbyintf(values[i + !second_is_larger] / scale);
-            values[i + second_is_larger] = (copysignf(largest, kept) - kept) * scale;
+/* `groups_forward` works on tiles that stay in the cache, so that each step can be a plain vector loop of its own. */
+enum { TILE = 1024, MOST_GROUPS = TILE / 8 };
+
+INLINE const float *read_floats(const void *x, int64_t begin, int64_t size, int64_t is_bfloat16, float *room) {
+    if (!is_bfloat16) return (const float *)x + begin;
+#pragma omp simd
+    for (int64_t i = 0; i < size; i++) room[i] = float_of((uint32_t)((const uint16_t *)x)[begin + i] << 16);
+    return room;
+}
+
+INLINE void write_bfloat16(const float *values, uint16_t *y, int64_t size) {
+#pragma omp simd
+    for (int64_t i = 0; i < size; i++) {
+        const uint32_t bits = bits_of(values[i]);
+        y[i] = values[i] != values[i] ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+    }
+}
+
+INLINE void widen(const float *x, int64_t size, float *upper, float *lower) {
+    float high = *upper, low = *lower;
+#pragma omp simd reduction(max : high) reduction(min : low)
+    for (int64_t i = 0; i < size; i++) high = MAX(high, x[i]), low = MIN(low, x[i]);
+    *upper = high, *lower = low;
+}
+
+INLINE void spread(const float *by_group, float *by_element, int64_t groups, const int64_t run) {
+    for (int64_t group = 0; group < groups; group++)
+        for (int64_t i = 0; i < run; i++) by_element[group * run + i] = by_group[group];
+}
+
+/* Each element comes with its own scale and zero point. */
+static void round_tile(const Rounding *rounding, const float *restrict x, const float *restrict scales,
+                       const float *restrict zero_points, int64_t size, float *restrict y, uint8_t *restrict mask,
+                       float *restrict slope, int by_gain) {
+    const float qmin = rounding->qmin, qmax = rounding->qmax, margin = rounding->margin;
+    const float slack = rounding->margin ? 1.0f : SLACK;
+    float steps[TILE], codes[TILE];
+#define EACH _Pragma("omp simd") for (int64_t i = 0; i < size; i++)
+    EACH steps[i] = x[i] / scales[i];
+    if (rounding->level_count) {
+        float levels[16];
+        for (int k = 0; k < 16; k++) levels[k] = rounding->levels[k];
+        EACH {
+            const float place = 2 * steps[i] + 256;
+            float code = levels[0];
+#pragma GCC unroll 15
+            for (int k = 1; k < 16; k++) code = place >= levels[k - 1] + levels[k] + 256 ? levels[k] : code;
+            codes[i] = code;
         }
+    } else if (rounding->mantissa_bits) {
+        const float least_normal = ldexpf(1, rounding->least_exponent), unit = ldexpf(1, -rounding->mantissa_bits);
+        EACH codes[i] = narrowed(clamped(steps[i], qmin, qmax), least_normal, unit);
+    } else {
+        EACH codes[i] = clamped(nearbyintf(steps[i]), qmin - zero_points[i], qmax - zero_points[i]) + 0.0f;
+    }
+    EACH y[i] = codes[i] * scales[i];
+    if (mask) EACH mask[i] = (steps[i] >= (qmin - zero_points[i]) * slack - margin) &
+                             (steps[i] <= (qmax - zero_points[i]) * slack + margin);
+    if (slope) EACH slope[i] = (codes[i] - (mask[i] ? steps[i] : 0.0f)) * (by_gain ? scales[i] : 1.0f);
+}
+
+/* Each `run` of elements has one scale, and after `count` of them the scales repeat. A slope needs a mask. */
+void groups_forward(const void *x, void *y, uint8_t *mask, float *slope, const float *first, const float *second,
+                    const float *log_gains, const Rounding *rounding, int64_t size, int64_t run, int64_t count,
+                    int64_t is_bfloat16, int64_t threads) {
+    /* A job is several short groups, or a long one that fits its own scale, or a tile of any other long one. */
+    const int64_t scaling = rounding->scaling, together = MAX(TILE / run, 1), groups = size / run;
+    const int64_t pieces = rounding->fits ? 1 : (run + TILE - 1) / TILE, jobs = (groups + together - 1) / together * pieces;
+    const float whole = scaling == FP8_SHARE ? MAX(*first, 1e-12f) / (448 * rounding->qmax) : 1;
+#pragma omp parallel for num_threads(threads) if (threads > 1)
+    for (int64_t job = 0; job < jobs; job++) {
+        const int64_t group = job / pieces * together, here = MIN(together, groups - group);
+        const int64_t begin = group * run + job % pieces * TILE;
+        const int64_t end = pieces > 1 ? MIN(begin + TILE, (group + 1) * run) : (group + here) * run;
+        float uppers[MOST_GROUPS], lowers[MOST_GROUPS], gains[MOST_GROUPS], scales[TILE], zero_points[TILE];
+        float given[TILE], rounded[TILE];
+        for (int64_t g = 0, at = group % count; g < here; g++, at = at + 1 == count ? 0 : at + 1) {
+            uppers[g] = rounding->fits ? 0 : first[at];
+            lowers[g] = rounding->fits || !second ? 0 : second[at];
+            gains[g] = gain_of(log_gains, at);
+            for (int64_t i = 0; rounding->fits && i < run; i += TILE) {
+                const int64_t some = MIN(TILE, run - i);
+                widen(read_floats(x, begin + g * run + i, some, is_bfloat16, given), some, uppers + g, lowers + g);
+            }
+        }
+#define GRIDS(SCALING)                                                                        \
+    if (scaling == SCALING) _Pragma("omp simd") for (int64_t g = 0; g < here; g++) {          \
+        const Grid grid = grid_of(rounding, SCALING, uppers[g], lowers[g], gains[g], whole);  \
+        uppers[g] = grid.scale, lowers[g] = grid.zero_point;                                  \
+    }
+        GRIDS(SYMMETRIC) GRIDS(AFFINE) GRIDS(HALF) GRIDS(SIGNED_HALF) GRIDS(POWER) GRIDS(NEAREST_POWER) GRIDS(FP8_SHARE)
+        if (run == 32) spread(uppers, scales, here, 32), spread(lowers, zero_points, here, 32);
+        else spread(uppers, scales, here, MIN(run, TILE)), spread(lowers, zero_points, here, MIN(run, TILE));
+        for (int64_t at = begin; at < end; at += TILE) {
+            const int64_t some = MIN(TILE, end - at);
+            round_tile(rounding, read_floats(x, at, some, is_bfloat16, given), scales, zero_points, some,
+                       is_bfloat16 ? rounded : (float *)y + at, mask ? mask + at : 0, slope ? slope + at : 0, !!log_gains);
+            if (is_bfloat16) write_bfloat16(rounded, (uint16_t *)y + at, some);
+        }
+    }
+}
+
+void groups_backward(const void *grad, const uint8_t *mask, void *by_x, int64_t size, int64_t bytes, int64_t threads) {
+#define MASKED(TYPE)                                                  \
+    _Pragma("omp parallel for simd num_threads(threads)")             \
+    for (int64_t i = 0; i < size; i++) ((TYPE *)by_x)[i] = ((const TYPE *)grad)[i] & -(TYPE)mask[i]
+    if (bytes == 2) {
+        MASKED(uint16_t);
+    } else {
+        MASKED(uint32_t);
     }
 }
 

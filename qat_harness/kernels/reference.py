@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from qat_harness.kernels.base import Gradients, Saved
+from qat_harness.kernels.base import GIVEN, Cast, Gradients, Saved, plain_backward
 from qat_harness.numerics.grid import SLACK, Grid, codes, values
 
 
@@ -24,22 +24,22 @@ def differentiable(x: Tensor, grid: Grid, relu: bool) -> Tensor:
 
 
 class Reference:
-    """Its masks are booleans shaped `(1, *x.shape)`, or `(2, *x.shape)` with those of `rectified`."""
+    """For integers under scales that broadcast. Its masks are booleans, stacked with those of `rectified`."""
 
-    fuses_relu = False
-
-    def serves(self, x: Tensor, grid: Grid) -> bool:
-        return True
+    def serves(self, x: Tensor, cast: Cast, relu: int = 0) -> bool:
+        return cast.rounding.is_plain and cast.rounding.scaling == GIVEN and cast.block is None
 
     def forward(
-        self, x: Tensor, grid: Grid, relu: int = 0, for_backward: bool = False, rectified: Tensor | None = None
+        self, x: Tensor, cast: Cast, relu: int = 0, for_backward: bool = False, rectified: Tensor | None = None
     ) -> tuple[Tensor, Saved | None]:
+        assert cast.first is not None
+        grid, dtype = Grid(cast.first, cast.second, *cast.rounding[:2]), x.dtype
         x = activated = x.float()
         if relu:
             activated = x.clamp(0, 6) if relu == 6 else x.relu()
         y = values(codes(activated, grid), grid)
         if not for_backward:
-            return y, None
+            return y.to(dtype), None
         steps = activated / grid.scale
         inside = _inside(steps, grid)
         slope = (y / grid.scale).round_() - torch.where(inside, steps, 0) if grid.scale.requires_grad else None
@@ -50,14 +50,8 @@ class Reference:
             if rectified is not None:
                 masks = torch.cat([masks, active[None]])
                 rectified.copy_(activated)
-        return y, Saved(masks, slope, y.stride(), grid.scale.shape)
+        return y.to(dtype), Saved(masks, slope, y.stride(), grid.scale.shape)
 
     def backward(self, grad: Tensor, saved: Saved, rectified_grad: Tensor | None = None) -> Gradients:
-        inside = saved.masks[0]
-        by_x = grad * inside if grad.is_sparse else torch.where(inside, grad, 0)  # sparse from an Embedding
-        if rectified_grad is not None:
-            by_x = by_x + torch.where(saved.masks[1], rectified_grad, 0)
-        if saved.slope is None:
-            return by_x, None
-        dense = grad.to_dense() if grad.is_sparse else grad
-        return by_x, (dense * saved.slope).sum_to_size(saved.scale_shape)
+        assert saved.masks is not None
+        return plain_backward(grad, list(saved.masks), saved, rectified_grad)

@@ -20,7 +20,7 @@ from qat_harness.errors import CalibrationError, ConfigError, HarnessWarning
 from qat_harness.methods import METHODS, MethodKeys
 from qat_harness.methods.base import Method
 from qat_harness.nn.adapters import merged
-from qat_harness.nn.calling import Forward, copied, evaluating, map_tensors
+from qat_harness.nn.calling import Forward, copied, device_of, evaluating, map_tensors
 from qat_harness.nn.simulation import runners
 from qat_harness.nn.slots import quantizers, refuse_if_disabled
 from qat_harness.nn.streaming import resident
@@ -54,6 +54,8 @@ class Calibration:
         self, model: nn.Module, batches: Iterable[Any], forward: Forward | None, keys: Mapping[str, Any]
     ) -> None:
         refuse_if_disabled(model)
+        if (device := device_of(model)) is not None and device.type == "mps":
+            raise CalibrationError("MPS has no float64, which calibration needs. Move the model to the CPU.")
         self.model, self.forward = model, forward
         self.methods = chosen_methods(model, keys)
         over_ranks = ranks.in_group()

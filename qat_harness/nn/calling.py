@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from qat_harness.numerics import paging
+from qat_harness.numerics.precision import full_float32
 
 DEVICE_KEY = "_computes_on"  # an attribute of each module of a streamed model, whose weights may be elsewhere
 Forward = Callable[[nn.Module, Any], Any]
@@ -122,10 +123,10 @@ def uncompiled(model: nn.Module) -> nn.Module:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode without gradients. Each module gets its own train flag back."""
+    """Eval mode without gradients or TF32. Each module gets its own train flag back."""
     flags = [(module, module.training) for module in model.modules()]
     try:
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad(), full_float32():
             model.eval()
             yield
     finally:

@@ -10,11 +10,13 @@ from qat_harness.errors import CalibrationError, ConfigError, HarnessWarning
 from qat_harness.formats.base import Codec, codec_for
 from qat_harness.formats.integer import PairedInteger
 from qat_harness.kernels.autograd import rectify_and_quantize
+from qat_harness.kernels.base import Cast
 from qat_harness.nn.memo import Memo, can_remember
 from qat_harness.nn.range_state import RangeState
 from qat_harness.numerics import pieces
 from qat_harness.numerics.granularity import Granularity, as_stored, channels_first
 from qat_harness.numerics.grid import Grid, grid_for, learned_gain, straight_through, with_exact_ties
+from qat_harness.numerics.native import is_untraced
 from qat_harness.numerics.recording import needs_plain_gradients
 from qat_harness.plan import Layout
 from qat_harness.spec import QuantSpec
@@ -189,7 +191,7 @@ class TensorQuantizer(RangeState):
         only_rounds = not facts.equalizes and self.pre_quant_scale is None
         if not (is_fixed and only_rounds and self.spec.uniform and self.spec.static_per_tensor):
             return None
-        if (both := rectify_and_quantize(x, self.grid(), relu, in_place)) is None:
+        if (both := rectify_and_quantize(x, self._cast() or Cast.of(self.grid()), relu, in_place)) is None:
             return None
         rectified, y = both
         self._prerounded.set(rectified, y)
@@ -202,7 +204,20 @@ class TensorQuantizer(RangeState):
             return y
         return x if self._outputs.get(x) else None
 
-    def _rounded(self, x: Tensor, grid: Grid, relu: bool) -> Tensor:
+    def _cast(self) -> Cast | None:
+        buffers = self._buffers  # which are quicker to reach than as attributes
+        return self.codec.cast(buffers["_amin"], buffers["_amax"], self._parameters["log_gain"])  # type: ignore[arg-type]
+
+    def _rounded(self, x: Tensor, relu: bool) -> Tensor:
+        """In one kernel if there is one for it. Else by the codec, which gives the same."""
+        restores_ties = self.restores_ties and not self.training
+        has_range = self.spec.dynamic or self.calibrated
+        cast = self._cast() if has_range and not restores_ties and is_untraced(x) else None
+        if cast is not None and (y := self.codec.in_one_kernel(x, cast, relu)) is not None:
+            return y
+        grid = self.grid(x)
+        if restores_ties:
+            x = with_exact_ties(x, grid.scale)
         is_large_weight = self.layout is not None and x.numel() > pieces.ELEMENTS and self.axis != 1 and x.is_cpu
         trains = torch.is_grad_enabled() and (x.requires_grad or grid.scale.requires_grad)
         if not is_large_weight or trains or needs_plain_gradients() or torch.compiler.is_compiling():
@@ -228,10 +243,7 @@ class TensorQuantizer(RangeState):
             arranged, relu = arranged.relu(), False
         if self.training and facts.calibrated and (facts.follows or self.spec.moving_average is not None):
             self._follow(arranged.relu() if relu else arranged)
-        grid = self.grid(arranged)
-        if self.restores_ties and not self.training:
-            arranged = with_exact_ties(arranged, grid.scale)
-        y = self.restored(self._rounded(arranged, grid, relu))
+        y = self.restored(self._rounded(arranged, relu))
         if facts.equalizes:
             y = self.unequalized(y).to(x.dtype)
         if remembers:

@@ -21,7 +21,9 @@ from qat_harness.nn.folding import (
     uses_batch_statistics,
 )
 from qat_harness.nn.frames import Function
+from qat_harness.nn.memo import can_remember
 from qat_harness.nn.quantizer import TensorQuantizer
+from qat_harness.nn.reuse import Kept
 from qat_harness.numerics import paging
 from qat_harness.numerics.granularity import as_stored, channels_first
 from qat_harness.plan import Layout
@@ -77,6 +79,7 @@ class Simulation:
         self.weights, self.norm_place, self.integer_bias = weights, batch_norm, integer_bias
         self.slots = slot_names(weights)
         self.reused: dict[str, tuple[Tensor, Tensor]] | None = None  # each weight and its quantized form
+        self.kept: dict[str, Kept] | None = None  # the same with gradients, until the optimizer's next step
         self.bias_shift: Tensor | None = None  # by how much bias correction has lowered each output
 
     @property
@@ -107,10 +110,20 @@ class Simulation:
 
     def weight(self, name: str, weight: Tensor) -> Tensor:
         if self.reused is None:
-            return self.quantized_weight(name, weight)
+            return self.quantized_weight(name, weight) if self.kept is None else self._kept_weight(name, weight)
         if name not in self.reused or self.reused[name][0] is not weight:
             self.reused[name] = weight, self.quantized_weight(name, weight)
         return self.reused[name][1]
+
+    def _kept_weight(self, name: str, weight: Tensor) -> Tensor:
+        quantizer = self.quantizer(name)
+        is_steady = _is_active(quantizer) and simulated_gain(self.batch_norm, quantizer.spec) is None
+        is_plain = isinstance(weight, nn.Parameter) and torch.is_grad_enabled() and can_remember()
+        if self.kept is None or not (is_steady and is_plain) or quantizer.spec.moving_average:
+            return self.quantized_weight(name, weight)
+        if name not in self.kept or self.kept[name].weight is not weight:
+            self.kept[name] = Kept(quantizer, weight)
+        return self.kept[name].use()
 
     def quantized_weight(self, name: str, weight: Tensor) -> Tensor:
         quantizer = self.quantizer(name)
@@ -197,6 +210,19 @@ def runners(model: nn.Module) -> dict[str, Simulation]:
     """The runner of each quantized layer that has weights."""
     found = ((name, module.__dict__.get("runner")) for name, module in model.named_modules())
     return {name: runner for name, runner in found if isinstance(runner, Simulation)}
+
+
+@contextmanager
+def keeping_weights(model: nn.Module) -> Iterator[None]:
+    """As `reusing_weights`, for the training batches of one optimizer step."""
+    found = () if paging.is_large(model) else runners(model).values()
+    try:
+        for runner in found:
+            runner.kept = {}
+        yield
+    finally:
+        for runner in found:
+            runner.kept = None
 
 
 @contextmanager

@@ -34,6 +34,11 @@ def as_stored(weight: Tensor, layout: Layout, inputs: bool = False) -> Tensor:
     return _regroup(weight, layout.groups) if layout.groups > 1 else weight.movedim((0, 1), axes)
 
 
+def ends(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The least and the greatest of each row. One pass is faster on a GPU, and two on a CPU."""
+    return rows.aminmax(dim=-1) if rows.is_cuda else (rows.amin(-1), rows.amax(-1))
+
+
 @dataclass(frozen=True)
 class Granularity:
     """One scale in all, one for each index along `axis`, or one for each `block_size` elements along `axis`."""
@@ -66,10 +71,9 @@ class Granularity:
     def extremes(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The least and greatest value under each scale, in float32, widened to include zero."""
         if self.axis is None:
-            low, high = x.min(), x.max()
+            low, high = x.aminmax() if x.is_cuda else (x.min(), x.max())
         else:
-            rows = self.rows(x)
-            low, high = rows.amin(-1), rows.amax(-1)
+            low, high = ends(self.rows(x))
         return low.float().clamp_max(0), high.float().clamp_min(0)
 
     def spread(self, scales: Tensor, x: Tensor) -> Tensor:

@@ -32,6 +32,11 @@ def power_above(x: Tensor, slack: float = SLACK) -> Tensor:
     return torch.where(nearest * slack < x, nearest * 2, nearest)
 
 
+def divided(x: Tensor, number: int) -> Tensor:
+    """On a GPU, torch would multiply by a Python number's inverse, and so get other last bits."""
+    return x / x.new_full((), number) if x.is_cuda else x / number
+
+
 def spanning(
     amax: Tensor,
     amin: Tensor | None,
@@ -46,9 +51,9 @@ def spanning(
     """
     zero_point: Tensor | None = None
     if amin is None:
-        scale = amax.clamp_min(smallest) / qmax
+        scale = divided(amax.clamp_min(smallest), qmax)
     else:
-        scale = (amax - amin).clamp_min(smallest) / (qmax - qmin)
+        scale = divided((amax - amin).clamp_min(smallest), qmax - qmin)
         zero_point = (qmin - (amin / scale).detach()).round().clamp(qmin, qmax)
     return Grid(power_above(scale) if power_of_two else scale, zero_point, qmin, qmax)
 
@@ -60,7 +65,7 @@ def grid_for(spec: QuantSpec, amax: Tensor, amin: Tensor | None = None) -> Grid:
 def learned_gain(spec: QuantSpec, log_gain: Tensor) -> Tensor:
     """What training multiplies a scale by. For powers of two it is the nearest one, with the gradient of the exact."""
     if not spec.power_of_two:
-        return log_gain.exp()
+        return log_gain.double().exp().float()  # which is the same number on every device and in every kernel
     plain = log_gain.detach()
     return torch.exp2((plain / math.log(2)).round()) * (log_gain - plain).exp()
 

@@ -55,7 +55,6 @@ def score(
         outputs = predict(inputs)
         output = task.output_of(inputs, outputs)
         device = tensors_in(output)[0].device
-        device = torch.device("cpu") if device.type == "mps" else device  # it has no float64
         output = _moved(output, device)
         if beside is not None:
             agreement.update(task.agrees(output, _moved(task.output_of(inputs, beside(inputs)), device)).cpu())

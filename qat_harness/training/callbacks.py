@@ -5,19 +5,23 @@ from typing import Any
 
 import numpy as np
 import pytorch_lightning as pl
+import torch
 from pytorch_lightning.loggers import Logger
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from qat_harness.methods.driver import calibrate
 from qat_harness.nn.calling import Forward
 from qat_harness.nn.slots import quantizers
 from qat_harness.pattern import Pattern
-from qat_harness.sparsity.masks import MaskKeeper
+from qat_harness.sparsity.masks import MaskKeeper, masked_weights
 from qat_harness.sparsity.prune import recompute_masks
+from qat_harness.training.averaging import average_only_floats
 from qat_harness.training.feeding import Feed
 from qat_harness.training.histograms import log_histograms
 from qat_harness.training.needs import MASK, QUANTIZER, STATIC_RANGE, ModelCallback
+
+_DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"
 
 
 class Calibrate(ModelCallback):
@@ -43,6 +47,7 @@ class Calibrate(ModelCallback):
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._warn_of_unmet_need(pl_module)
+        average_only_floats(trainer)
         self._calibrate(trainer, pl_module)
 
     def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -53,12 +58,28 @@ class Calibrate(ModelCallback):
     on_test_start = on_predict_start = on_fit_start
 
 
+def spare_broadcasts(module: nn.Module, fixed: Iterable[Tensor]) -> None:
+    """DDP would send these buffers at every step."""
+    fixed = set(fixed)
+    names = [name for name, each in module.named_buffers(remove_duplicate=False) if each in fixed]
+    vars(module)[_DDP_IGNORES] = list({*vars(module).get(_DDP_IGNORES, ()), *names})
+
+
 class KeepMasks(ModelCallback):
     """Keeps pruned weights at exactly zero. Gradients are masked before they are clipped."""
 
     needs = (MASK,)
 
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        spare_broadcasts(pl_module, [mask for _, mask in masked_weights(pl_module.modules())])
+
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        average_only_floats(trainer)
+        if isinstance(trainer.model, nn.parallel.DistributedDataParallel):  # once, as the weights were
+            for _, mask in masked_weights(pl_module.modules()):
+                sent = mask.contiguous()
+                torch.distributed.broadcast(sent.view(torch.uint8), 0)
+                mask.copy_(sent)
         self._keeper = MaskKeeper(pl_module)
         self._hooks = [optimizer.register_step_post_hook(self._keeper.after_step) for optimizer in trainer.optimizers]
 

@@ -11,6 +11,7 @@ import torch
 
 from qat_harness.data.sharing import share
 from qat_harness.errors import ConfigError
+from qat_harness.nn.calling import map_tensors
 
 
 def seed_all(*parts: int) -> None:
@@ -42,6 +43,14 @@ class TrainingEpochs:
         return self.length // self.trainer.world_size
 
     def __iter__(self) -> Iterator[Any]:
+        """From pinned memory, a GPU takes a batch while the host goes on."""
+        if self.trainer.strategy.root_device.type != "cuda":
+            return self._batches()
+        return (
+            map_tensors(lambda each: each.pin_memory() if each.is_cpu else each, batch) for batch in self._batches()
+        )
+
+    def _batches(self) -> Iterator[Any]:
         epoch, rank, ranks = self.trainer.current_epoch, self.trainer.global_rank, self.trainer.world_size
         seed_all(self.seed, epoch)
         if ranks == 1:

@@ -28,6 +28,7 @@ class Feed:
             yield self._inputs(pl_module, batch) if self.forward is None else batch
 
     def run(self, pl_module: Any, batch: Any) -> Any:
+        batch = pl_module.trainer.precision_plugin.convert_input(batch)  # to the weights' type, under `bf16-true`
         if self.forward is None:
             return call(pl_module, batch)
         return self.forward(pl_module, pl_module.transfer_batch_to_device(batch, pl_module.device, 0))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, Literal
 
@@ -12,8 +13,10 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data import DistributedSampler
 
 from qat_harness.nn.calling import call, split_inputs, tensors_in
+from qat_harness.nn.simulation import keeping_weights, reusing_weights
 from qat_harness.nn.slots import quantizers
 from qat_harness.numerics.paging import is_large
+from qat_harness.numerics.precision import full_float32
 from qat_harness.numerics.shards import is_sharded
 from qat_harness.tasks.base import Mean, Task, overrides
 from qat_harness.tasks.classification import Agreement, Classification
@@ -48,6 +51,13 @@ def _first(count: int, value: Any) -> Any:
     if isinstance(value, list) and all(isinstance(each, Mapping) for each in value):
         return value[:count]
     return tree_map_only(Tensor, lambda tensor: tensor[:count] if tensor.ndim else tensor, value)
+
+
+class _Scope(ExitStack):
+    """Open from one hook to another. A copy of the module starts with none open."""
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Scope, ()
 
 
 class QATModule(pl.LightningModule):
@@ -93,11 +103,26 @@ class QATModule(pl.LightningModule):
         self.teachers = [] if teacher is None else [teacher]  # in a list, so that it is neither trained nor saved
         self._distill, self._temperature = distill, temperature
         self._score, self._loss = unsynced(self.task.new_metric()), unsynced(Mean())
+        self._step, self._scoring = _Scope(), _Scope()
         self.ranks_share_batches = True  # if not, each scores them all
         self._compiled = [torch.compile(model)] if compile else []
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.model(*args, **kwargs)
+
+    def on_before_optimizer_step(self, optimizer: Any) -> None:
+        self._step.close()
+
+    def on_train_end(self) -> None:
+        self._step.close()
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        batches = self.trainer.accumulate_grad_batches
+        if batches > 1 and batch_idx % batches == 0 and self._has_whole_weights():
+            self._step.enter_context(keeping_weights(self.model))
+
+    def _has_whole_weights(self) -> bool:
+        return not any(map(is_sharded, self.model.parameters()))
 
     def on_train_start(self) -> None:
         for teacher in self.teachers:
@@ -121,7 +146,7 @@ class QATModule(pl.LightningModule):
     def _score_batch(self, batch: Any, batch_idx: int, loader: Any) -> None:
         inputs, targets = self.task.split(batch)
         args, kwargs = split_inputs(inputs)
-        with torch.autocast(self.device.type, enabled=False):  # the deployed model has no mixed precision
+        with torch.autocast(self.device.type, enabled=False), full_float32():  # as the deployed model computes
             output = self.task.output_of(inputs, self(*args, **kwargs))
             size = len(tensors_in(output)[0])
             if (kept := _real_samples(loader, batch_idx, size)) < size:
@@ -138,6 +163,7 @@ class QATModule(pl.LightningModule):
         self._score_batch(batch, batch_idx, self.trainer.test_dataloaders)
 
     def _log_split(self, split: str) -> None:
+        self._scoring.close()
         if self.trainer.world_size > 1 and self.ranks_share_batches:
             merge_over_ranks(self._score)
             merge_over_ranks(self._loss)
@@ -146,6 +172,8 @@ class QATModule(pl.LightningModule):
             self.log(f"{self.prefix}{split}_loss", float(self._loss.compute()))
 
     def on_validation_epoch_start(self) -> None:
+        if self._has_whole_weights():
+            self._scoring.enter_context(reusing_weights(self.model))
         self._score.reset()
         self._loss.reset()
 

@@ -11,6 +11,7 @@ from torch import nn
 import qat_harness as qh
 from qat_harness.kernels import fused
 from qat_harness.kernels.autograd import fake_quantize, rectify_and_quantize
+from qat_harness.kernels.base import Cast
 from qat_harness.numerics.grid import Grid
 from tests.helpers import Lambda, Residual, images, quantized
 
@@ -38,7 +39,7 @@ def test_rectifying_and_quantizing_at_once_equals_one_after_the_other(
     steps = (function(x) / scale).clamp(0, 15)
     expected = function(x), (steps + (steps.round() - steps).detach()) * scale
     given = x.clone()
-    found = rectify_and_quantize(given, Grid(scale, None, 0, 15), relu, in_place)
+    found = rectify_and_quantize(given, Cast.of(Grid(scale, None, 0, 15)), relu, in_place)
     assert torch.equal(found[0], expected[0]) and torch.allclose(found[1], expected[1])
     assert torch.equal(given, expected[0] if in_place else x)
     losses = (sum(outputs[index] @ weights[index] for index in used) + 0 * scale for outputs in (found, expected))

@@ -28,10 +28,12 @@ torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank
 models = [qh.calibrate(make(*each), [x.chunk(2)[rank]]) for each in settings]
 found["together"] = [model.input_quantizer.amax.clone() for model in models]
 off = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
-trainer = pl.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=2, callbacks=[KeepMasks()], **off)
+sent = []
+look = pl.callbacks.LambdaCallback(on_train_start=lambda t, _: sent.extend(x.dtype for x in t.model.modules_buffers))
+trainer = pl.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=2, callbacks=[KeepMasks(), look], **off)
 loader = DataLoader(TensorDataset(x, labels), 3)
 trainer.fit(QATModule(models[0], lr=0.05), loader, loader)
-found |= {"weight": models[0].weight, "logged": trainer.callback_metrics["val_loss"]}
+found |= {"sent": sent, "weight": models[0].weight, "logged": trainer.callback_metrics["val_loss"]}
 late = qh.calibrate(make("weight.learn_amax=true", "activation.learn_amax=true"), [x]).train()
 found["gains"] = []
 gain = late.input_quantizer.log_gain
@@ -65,6 +67,10 @@ def test_ranks_share_statistics_and_masks_and_count_each_sample_once(of_each_ran
     assert first["together"] == second["together"] == first["alone"]
     assert torch.equal(first["weight"], second["weight"]) and (first["weight"] == 0).float().mean() == 0.5
     assert first["logged"] == second["logged"] == pytest.approx(first["exact"].item(), rel=1e-5)
+
+
+def test_ddp_does_not_send_the_masks_at_each_step(of_each_rank):
+    assert torch.float32 in of_each_rank[0]["sent"] and torch.bool not in of_each_rank[0]["sent"]
 
 
 def test_learned_ranges_wait_for_a_late_start_under_plain_ddp(of_each_rank):

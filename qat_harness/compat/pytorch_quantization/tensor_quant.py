@@ -79,13 +79,20 @@ QUANT_DESC_8BIT_CONVTRANSPOSE3D_WEIGHT_PER_CHANNEL = QuantDescriptor(axis=1)
 
 
 def _bound(value: Any, inputs: Tensor) -> Tensor:
+    if isinstance(value, float | int):
+        return inputs.new_full((), value, dtype=torch.float32)
     bound = value if isinstance(value, Tensor) else torch.tensor(value)
     return bound.detach().to(inputs.device, torch.float32)
 
 
+def _checks_values(inputs: Tensor) -> bool:
+    """A graph cannot hold such a check, and a GPU would have to wait for it."""
+    return inputs.is_cpu and not is_recording()
+
+
 def _grid(inputs: Tensor, amax: Any, num_bits: int, unsigned: bool, narrow_range: bool) -> Grid:
     amax = _bound(amax, inputs)
-    if not is_recording():  # a graph cannot hold a check of values
+    if _checks_values(inputs):
         if bool((amax < 0).any()):
             raise ValueError("Negative values in amax")
         if unsigned and bool((inputs < 0).any()):
@@ -121,7 +128,7 @@ def tensor_quant(
     """The codes, in the input's dtype and with its straight-through gradient, and the scale that made them."""
     grid = _grid(inputs, amax, num_bits, unsigned, narrow_range)
     scale = (1 / grid.scale).to(inputs.dtype)
-    if not is_recording() and not bool(scale.isfinite().all()):
+    if _checks_values(inputs) and not bool(scale.isfinite().all()):
         raise ValueError(f"scale is too large for FP16 with amax={amax}")
     warn_if_exporting("fake_quant=False")
     simulated = _on_grid(inputs, grid)

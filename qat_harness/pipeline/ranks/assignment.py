@@ -14,12 +14,14 @@ from torch import nn
 from qat_harness.checkpoint import Snapshot
 from qat_harness.nn.calling import copied
 from qat_harness.nn.parts import recomputing
+from qat_harness.nn.slots import quantizers
 from qat_harness.nn.streaming import unstreamed
 from qat_harness.numerics.paging import make_writable
 from qat_harness.pipeline.config.schema import Training
 from qat_harness.pipeline.setup.callbacks import stage_callbacks
 from qat_harness.pipeline.setup.workbench import Workbench
 from qat_harness.pipeline.watching.progress import Advance
+from qat_harness.training.callbacks import spare_broadcasts
 from qat_harness.training.epochs import seed_all
 from qat_harness.training.fitting import Outcome, Trainee, fit
 from qat_harness.training.lora import adapting, share_equal_weights
@@ -103,6 +105,9 @@ class Assignment:
             self._own_module(bench, model) if is_own else nullcontext(self._our_module(bench, model)) as module,
             recomputing(model) if config.trainer.checkpoint_activations else nullcontext(),
         ):
+            fixed = [each for each in quantizers(model) if not (each.spec.moving_average or each.facts.follows)]
+            if config.trainer.ranks > 1:
+                spare_broadcasts(module, (buffer for each in fixed for buffer in each.buffers()))
             seed_all(self.calibration_seed)  # for callbacks that read batches as fitting starts; epochs seed themselves
             return fit(
                 Trainee(module, model, task, prefix, keeps_frozen=not self.lora_rank),

@@ -147,7 +147,8 @@ class Team:
 
     def train(self, assignment: Assignment, model: nn.Module, logger: Logger, advance: Advance) -> Outcome:
         if self.ranks == 1:
-            return assignment.carry_out(self.bench, model, logger, advance, devices=1)
+            index = self.bench.device.index
+            return assignment.carry_out(self.bench, model, logger, advance, devices=[index] if index else 1)
         number = _announce(self._store, self.bench.config.model_dump_json(by_alias=True))
         while self._store.add(f"ready{number}", 0) < self.ranks - 1:
             self._check_helpers()

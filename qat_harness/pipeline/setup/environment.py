@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from qat_harness.kernels import in_use
 from qat_harness.pipeline.config.schema import RunConfig
 
 
@@ -35,6 +36,7 @@ def environment(config: RunConfig, device: torch.device) -> dict[str, Any]:
         "processor": _processor(),
         "cpu": torch.backends.cpu.get_cpu_capability(),
         "device": torch.cuda.get_device_name() if device.type == "cuda" else device.type,
+        "kernels": in_use(device),
         "threads": torch.get_num_threads(),
     }
     return {"python": platform.python_version()} | packages | machine

@@ -19,6 +19,7 @@ from qat_harness.nn.streaming import placed
 from qat_harness.numerics.paging import page_out
 from qat_harness.pipeline.caching.fingerprint import code_digest, state_digest
 from qat_harness.pipeline.config.schema import RunConfig, TrainerConfig
+from qat_harness.pipeline.ranks.gpus import claim
 from qat_harness.pipeline.ranks.launch import launched_ranks
 from qat_harness.pipeline.setup.callbacks import warn_of_idle_keys
 from qat_harness.pipeline.setup.components import build_model, build_task
@@ -46,14 +47,16 @@ from qat_harness.transform.apply import quantize
 
 
 def _device(trainer: TrainerConfig) -> torch.device:
-    gpus = [name for name, found in (("cuda", torch.cuda.is_available()), ("mps", torch.mps.is_available())) if found]
+    if trainer.accelerator == "mps":
+        raise ConfigError("trainer.accelerator=mps has no float64, which calibration and scoring need. Use cpu.")
+    gpus = ["cuda"] if torch.cuda.is_available() else []
     named = [name for name in gpus if name == trainer.accelerator]
     wanted = {"auto": [*gpus, "cpu"], "gpu": gpus, "cpu": ["cpu"]}.get(trainer.accelerator, named)
     if not wanted:
         raise ConfigError(f"trainer.accelerator is {trainer.accelerator}, but torch finds no such device here.")
     if trainer.precision == "16-mixed" and wanted[0] == "cpu":
         raise ConfigError("trainer.precision=16-mixed needs a GPU. On the CPU, use bf16-mixed.")
-    most = {"cuda": torch.cuda.device_count(), "mps": 1}.get(wanted[0], trainer.devices)
+    most = torch.cuda.device_count() if wanted[0] == "cuda" else trainer.devices
     if trainer.devices > most:
         raise ConfigError(f"trainer.devices is {trainer.devices}, but this machine has {most} {wanted[0]} device(s).")
     if (launched_ranks() or trainer.devices) != trainer.ranks:
@@ -61,6 +64,9 @@ def _device(trainer: TrainerConfig) -> torch.device:
             f"trainer.devices × trainer.num_nodes is {trainer.ranks}, so torchrun must start as many processes, "
             f"but it started {launched_ranks()}."
         )
+    if wanted[0] == "cuda" and trainer.ranks == 1 and most > 1:
+        torch.cuda.set_device(index := claim(most)[0])
+        return torch.device("cuda", index)
     return torch.device(wanted[0])
 
 
