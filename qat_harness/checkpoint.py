@@ -26,6 +26,7 @@ from qat_harness.plan import SITE_HOLDER, VERSION, MaskPlan, Plan, join
 from qat_harness.soundness import storable
 from qat_harness.sparsity.masks import expect_masks, is_mask_state, mask_plans, record, serve_trainer
 from qat_harness.transform.apply import apply_plan, misfit, plan_of, require_plain
+from qat_harness.transform.fit import fitting
 from qat_harness.transform.pretrained_folders import SIDE_FILE
 from qat_harness.transform.provenance import moved_site
 from qat_harness.transform.state_hooks import BIAS_SHIFT, METADATA_KEY
@@ -214,14 +215,17 @@ def save(model: nn.Module, path: PathLike) -> None:
             write_tensors(snapshot(plain), path)
 
 
-def save_additions(model: nn.Module, path: Path) -> None:
-    """A model file without the float model's own tensors, which `save_pretrained` has written beside it."""
-    if any(is_lora(each) or is_sharded(next(each.parameters(recurse=False), None)) for each in model.modules()):
-        return
-    added = tuple(f"{slot}." for slot in slots(model))
-    state = model.state_dict()
+def additions(model: nn.Module) -> Snapshot:
+    """A snapshot without the float model's own tensors."""
+    added, state = tuple(f"{slot}." for slot in slots(model)), model.state_dict()
     kept = {key: state[key].cpu() for key in state if key.startswith(added) or is_mask_state(key) or BIAS_SHIFT in key}
-    write_tensors(_described(model) | {"state": kept, "recipe": None}, path)
+    return _described(model) | {"state": kept, "recipe": None}
+
+
+def save_additions(model: nn.Module, path: Path) -> None:
+    """Beside what `save_pretrained` has written, unless that is an adapter, or only one rank is here."""
+    if not (any(map(is_lora, model.modules())) or any(map(is_sharded, model.parameters()))):
+        write_tensors(additions(fitting(model)), path)
 
 
 def _as_snapshot(contents: Any) -> Snapshot | None:
@@ -274,6 +278,8 @@ def load(path: PathLike, model: nn.Module | None = None) -> Any:
         if is_folder:
             loaded = from_folder(str(path))
             stored["state"] = loaded.state_dict() | stored["state"]
+            if model is None and plan_of(loaded) is not None:  # by the ModelOpt adapter's `from_pretrained`
+                return loaded.eval()
             model = loaded if model is None else model
         if model is None:
             if stored["recipe"] is None:

@@ -64,6 +64,15 @@ class RangeState(nn.Module):
     def static(self) -> bool:
         return self.spec.enabled and not self.spec.dynamic
 
+    def switch(self, enabled: bool) -> None:
+        """For good, unlike `qh.disabled`. It keeps its range, which is stored only while it is on."""
+        self.spec = self.spec.changed(enabled=enabled)
+        if self.static and self._follows is None:
+            self._follows = torch.zeros_like(self._amax)
+        for name in ("_amax", "_amin", "_follows"):
+            self.register_buffer(name, self._buffers[name], persistent=self.static)
+        self._read_buffers()
+
     def _read_buffers(self) -> None:
         if self._amax.is_meta or is_transforming():
             return

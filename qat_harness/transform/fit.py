@@ -103,7 +103,27 @@ def _has_frame(module: nn.Module | None) -> bool:
     return module is not None and "forward" in vars(module)
 
 
+def _with_current_specs(model: nn.Module, plan: Plan) -> Plan:
+    """A quantizer may have been switched on or off, or been given smoothing."""
+    held, found = slots(model), []
+    for each in plan.quantizers:
+        own = held[each.slots[0]].spec if each.slots[0] in held else each.spec
+        changes = {
+            key: getattr(own, key) for key in ("enabled", "smooth") if getattr(own, key) != getattr(each.spec, key)
+        }
+        found.append(each.changed(spec=each.spec.changed(**changes)) if changes else each)
+    if tuple(found) == plan.quantizers:
+        return plan
+    layers = list(plan.layers)
+    for at, layer in enumerate(layers):
+        if layer.batch_norm is not None and not _at(model, layer.name).weight_quantizer.enabled:
+            _at(model, layer.name).runner.norm_place = None  # a BatchNorm folds only into scales
+            layers[at] = layer.changed(batch_norm=None)
+    return plan.model_copy(update={"quantizers": tuple(found), "layers": tuple(layers)})
+
+
 def _follow_or_refuse(model: nn.Module, plan: Plan) -> None:
+    plan = model.__dict__["_quant_plan"] = _with_current_specs(model, plan)
     gone = [each for each in plan.layers if not _is_in_place(model, each)]
     dropped = [each.name for each in gone if _can_be_dropped(model, plan, each)]
     for name in dropped:
@@ -130,7 +150,7 @@ def _follow_or_refuse(model: nn.Module, plan: Plan) -> None:
 def fitting(model: nn.Module) -> nn.Module:
     """The model, without `torch.compile`'s wrapper, once each Plan in it has followed the changes that it can.
 
-    Those are another kind of BatchNorm, and a new head. Any other change to what the Plan names is refused.
+    Those are another kind of BatchNorm, a new head, and a switch. Any other change to what the Plan names is refused.
     """
     model = uncompiled(model)
     for module in model.modules():

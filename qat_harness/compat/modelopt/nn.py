@@ -4,13 +4,28 @@ from typing import Any
 
 from torch import nn
 
+from qat_harness.compat.modelopt.switches import Switchable
+from qat_harness.compat.pytorch_quantization.nn.modules import tensor_quantizer
 from qat_harness.compat.pytorch_quantization.nn.modules._utils import attach_runner
-from qat_harness.compat.pytorch_quantization.nn.modules.tensor_quantizer import TensorQuantizer
 from qat_harness.compat.pytorch_quantization.tensor_quant import QuantDescriptor
 from qat_harness.nn.handlers import QuantizedForward
 from qat_harness.nn.registry import kind_of, subclass_for
 
 __all__ = ["QuantModuleRegistry", "TensorQuantizer"]
+
+
+class _AnyQuantizer(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        is_base = cls is TensorQuantizer
+        return (
+            isinstance(instance, tensor_quantizer.TensorQuantizer | Switchable)
+            if is_base
+            else super().__instancecheck__(instance)
+        )
+
+
+class TensorQuantizer(tensor_quantizer.TensorQuantizer, metaclass=_AnyQuantizer):
+    """`isinstance` also finds those that `quantize` has placed."""
 
 
 class QuantModuleRegistry:
