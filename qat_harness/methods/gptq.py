@@ -14,15 +14,17 @@ from qat_harness.methods.driver import Calibration
 from qat_harness.methods.lattice import Lattice, rounds_freely, tied_weights
 from qat_harness.nn.quantizer import TensorQuantizer
 from qat_harness.nn.simulation import Simulation
+from qat_harness.plan import QuantizerPlan
+from qat_harness.transform.apply import planned_quantizers
 
 
-def _searches_range(quantizer: TensorQuantizer) -> bool:
-    """The `mse` calibrator can now weigh each error by what it costs."""
-    spec = quantizer.spec
-    return quantizer.static and spec.calibrator == "mse" and not (spec.power_of_two or quantizer.paired)
+def _searches_range(quantizer: TensorQuantizer, planned: QuantizerPlan | None) -> bool:
+    """The `mse` calibrator, or one that is unset, can now weigh each error by what it costs."""
+    is_asked = quantizer.spec.calibrator == "mse" or (planned is not None and planned.spec.calibrator is None)
+    return quantizer.static and is_asked and not (quantizer.spec.power_of_two or quantizer.paired)
 
 
-def _round(runner: Simulation, moments: Moments) -> None:
+def _round(runner: Simulation, moments: Moments, planned: QuantizerPlan | None) -> None:
     quantizer, stored, groups = runner.quantizer("weight"), runner.layer.weight, runner.weights["weight"].groups
     weight = runner.arranged("weight", stored).float()
     is_free = weight != 0  # a pruned weight stays at zero
@@ -33,7 +35,7 @@ def _round(runner: Simulation, moments: Moments) -> None:
         return as_matrices(like_weight.expand_as(weight), groups)[:, order]
 
     weight = as_weight(moments.corrected(as_matrices(weight, groups)), weight) * is_free
-    if _searches_range(quantizer):
+    if _searches_range(quantizer, planned):
         costs = factor.diagonal(dim1=1, dim2=2)[:, back, None].pow(-2).expand(-1, -1, len(weight) // groups)
         quantizer.set_range(*searched_range(quantizer.codec, weight, as_weight(costs, weight)))
     lattice = Lattice.of(quantizer, weight, is_free)
@@ -57,7 +59,7 @@ class Gptq(Method):
         return rounds_freely(runner)
 
     def on_model(self, calibration: Calibration) -> None:
-        self._tied = tied_weights(calibration.model)
+        self._tied, self._planned = tied_weights(calibration.model), planned_quantizers(calibration.model)
         self._last: tuple[Block, Moments] | None = None
 
     def _moments(self, block: Block) -> Moments:
@@ -70,4 +72,4 @@ class Gptq(Method):
     def on_block(self, block: Block) -> None:
         if block.calls and self.serves(block.runner) and block.runner.layer.weight not in self._tied:
             with torch.autocast(block.calls[0].x.device.type, enabled=False):
-                _round(block.runner, self._moments(block))
+                _round(block.runner, self._moments(block), self._planned.get(block.runner.quantizer("weight")))

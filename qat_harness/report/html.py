@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 from qat_harness.analysis.comparison import labels, summarize, varying
 from qat_harness.analysis.files import by_file
+from qat_harness.errors import first_few
 from qat_harness.files import write_text
 from qat_harness.report import wording
 from qat_harness.report.file_plots import files_figure
@@ -99,8 +100,23 @@ def _section(metric: str, runs: pd.DataFrame) -> dict[str, Any]:
     }
 
 
-def write_report(results: pd.DataFrame, path: Path, title: str) -> None:
+def _title(results: pd.DataFrame) -> str:
+    """What was run on what, and what was varied."""
+
+    def named(section: str) -> str:
+        columns = results.reindex(columns=[f"{section}._target_", f"{section}.name"]).astype(object)
+        return first_few(sorted(set(columns.bfill(axis=1).iloc[:, 0].dropna().map(str))))
+
+    keys = varying(results[results["status"] == "ok"])
+    return f"{named('model') or 'Runs'} on {named('dataset') or 'your data'}" + (
+        f", by {first_few(keys)}" if keys else ""
+    )
+
+
+def write_report(results: pd.DataFrame, path: Path, folders: str) -> None:
     template = jinja2.Template(Path(__file__).with_name("report.html.jinja").read_text("utf-8"), autoescape=True)
     sections = [_section(str(metric), runs) for metric, runs in results[results["status"] == "ok"].groupby("metric")]
     problems = {"failures": failures(results), "disagreeing": disagreeing(results)}
-    write_text(path, template.render(title=title, runs=len(results), sections=sections, **problems))
+    write_text(
+        path, template.render(title=_title(results), folders=folders, runs=len(results), sections=sections, **problems)
+    )

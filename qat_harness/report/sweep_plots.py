@@ -17,6 +17,7 @@ from qat_harness.targets import exports
 _AXES = {"null": "per tensor", "0": "per output channel", "1": "per input channel"}
 _BITS = ("quant.num_bits", "quant.weight.num_bits", "quant.activation.num_bits")
 _MOST_LINES = 8
+_TIMING_NOISE = 0.1  # of a latency. Each point of a sweep is timed at another moment
 _MARKERS = {"ptq": "o", "qat": "s"}
 
 
@@ -97,11 +98,21 @@ def bits_figure(results: pd.DataFrame) -> Figure | None:
 
 
 def pareto_front(summary: pd.DataFrame, cost: str) -> pd.DataFrame:
-    """The settings that no other beats on both `cost` and the metric, cheapest first."""
+    """The settings that no other beats on both `cost` and the metric, cheapest first.
+
+    Being faster counts only beyond the noise of timing.
+    """
     known = summary.dropna(subset=[cost, "test"])
     merit = known["test"] * np.where(known["higher_is_better"].astype(bool), 1, -1)
     ordered = known.assign(merit=merit).sort_values([cost, "merit"], ascending=[True, False])
-    return ordered[ordered["merit"] > ordered["merit"].cummax().shift(fill_value=-np.inf)]
+    front = ordered[ordered["merit"] > ordered["merit"].cummax().shift(fill_value=-np.inf)]
+    if cost != "latency_ms":
+        return front
+    kept: list[Any] = []
+    for number in reversed(front.index):  # from the best score down
+        if not kept or front[cost][number] * (1 + _TIMING_NOISE) < front[cost][kept[-1]]:
+            kept.append(number)
+    return front.loc[kept[::-1]]
 
 
 def _draw_front(axes: Axes, summary: pd.DataFrame, cost: str, unit: float, simulated: bool) -> None:
@@ -136,7 +147,7 @@ def pareto_figure(results: pd.DataFrame, summary: pd.DataFrame | None = None) ->
     summary = summarize(results) if summary is None else summary
     known = {
         "packed_bytes": ("packed size with scales and sparsity metadata (kB), counted", 1e-3),
-        "latency_ms": (f"latency in {_runtime(results)} (ms), measured", 1),
+        "latency_ms": (f"latency in {_runtime(results)} (ms), measured\nwithin {_TIMING_NOISE:.0%} counts as equal", 1),
     }
     costs = {cost: each for cost, each in known.items() if summary[cost].notna().any()}
     if not costs:

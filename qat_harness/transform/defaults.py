@@ -15,16 +15,19 @@ _WEIGHT_KEYS, _ACTIVATION_KEYS = ("calibrator", "tune"), ("calibrator", "symmetr
 
 def unset_keys(spec: QuantSpec, is_weight: bool) -> tuple[str, ...]:
     keys = _WEIGHT_KEYS if is_weight else _ACTIVATION_KEYS
+    keys = () if spec.is_ggml else keys
     return tuple(key for key in keys if spec.enabled and getattr(spec, key) is None)
 
 
 def _has_few_levels(spec: QuantSpec) -> bool:
     """Below 8 bits, a range that reaches the largest value leaves too few codes for all the others."""
-    return (spec.uniform or spec.is_ggml) and not spec.dynamic and spec.num_bits < 8
+    return spec.uniform and not spec.dynamic and spec.num_bits < 8
 
 
 def for_weight(spec: QuantSpec, block_scale_type: str | None = None) -> QuantSpec:
     """Tuning is part of the default way to calibrate, so a calibrator that is set has the last word."""
+    if spec.is_ggml:  # its calibrator stays unset: `max`, as in llama-quantize, until GPTQ can weigh each error
+        return spec.filled(tune=False)
     chooses_a_power = spec.power_of_two and spec.uniform and not spec.dynamic
     return spec.filled(
         calibrator="mse" if _has_few_levels(spec) or chooses_a_power else "max",

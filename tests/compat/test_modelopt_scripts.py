@@ -61,7 +61,10 @@ OWN_DICT = {
 @pytest.mark.parametrize(
     ("build", "config"),
     [
-        *((image_model, each) for each in ("INT8_DEFAULT_CFG", "FP8_DEFAULT_CFG", {"quant_cfg": OWN_LIST, "algorithm": "max"})),
+        *(
+            (image_model, each)
+            for each in ("INT8_DEFAULT_CFG", "FP8_DEFAULT_CFG", {"quant_cfg": OWN_LIST, "algorithm": "max"})
+        ),
         *((language_model, f"{each}_CFG") for each in ("INT8_DEFAULT", "INT8_SMOOTHQUANT", "FP8_DEFAULT")),
         (language_model, "INT4_BLOCKWISE_WEIGHT_ONLY_CFG"),
         (language_model, {"quant_cfg": OWN_DICT, "algorithm": "max"}),

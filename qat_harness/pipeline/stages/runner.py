@@ -181,8 +181,9 @@ class Stages:
     def control(self, dense: Stage, repeated: dict[str, Training]) -> Stage:
         """The dense model after the same extra training as the stages in `repeated`, on the same batches."""
         steps = [dense]
-        for like, recipe in repeated.items():
-            if recipe.epochs:
+        repeated = {like: recipe for like, recipe in repeated.items() if recipe.epochs}
+        with self.bars.in_parts("control", len(repeated)):
+            for like, recipe in repeated.items():
                 steps.append(self._train("control", recipe.recipe(), steps[-1], like=like))
         extra = steps[1:]
         totals = {

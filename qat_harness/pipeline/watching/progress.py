@@ -1,7 +1,9 @@
 """A progress bar for each stage."""
 
+import functools
+import itertools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
@@ -16,9 +18,31 @@ class Bars:
         self.console = console
         self.shown = shown and (console.is_terminal or not transient)
         self.transient = transient
+        self._next_part: Callable[[], Advance] | None = None
 
     @contextmanager
-    def stage(self, name: str) -> Iterator[Advance]:
+    def in_parts(self, name: str, count: int) -> Iterator[None]:
+        """The stages that run meanwhile share one bar."""
+        with ExitStack() as opened:
+            whole, done = functools.cache(lambda: opened.enter_context(self._bar(name))), itertools.count()
+
+            def next_part() -> Advance:
+                advance, before = whole(), next(done)
+                return lambda step, steps: advance(100 * before + 100 * step // int(steps or step + 1), 100 * count)
+
+            self._next_part = next_part
+            try:
+                yield
+            finally:
+                self._next_part = None
+        if count and not whole.cache_info().currsize:
+            self.cached(name)
+
+    def stage(self, name: str) -> AbstractContextManager[Advance]:
+        return self._bar(name) if self._next_part is None else nullcontext(self._next_part())
+
+    @contextmanager
+    def _bar(self, name: str) -> Iterator[Advance]:
         columns = TextColumn("{task.description:<13}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
         bar = Progress(
             *columns, console=self.console, disable=not self.shown, transient=self.transient, refresh_per_second=4
@@ -34,5 +58,5 @@ class Bars:
                 bar.stop()
 
     def cached(self, name: str) -> None:
-        if self.shown and not self.transient:
+        if self.shown and not self.transient and self._next_part is None:
             self.console.print(f"{name:<13} from the cache", style="dim")

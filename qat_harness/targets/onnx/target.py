@@ -38,6 +38,9 @@ class OnnxTarget(TracedTarget):
     def files(self, path: Path) -> list[Path]:
         return [path, *filter(Path.exists, [data_file(path)])]
 
+    def usual_files(self, path: Path) -> list[Path]:
+        return [path, data_file(path)]
+
     def load(self, subject: Subject, path: Path, threads: int | None) -> Loaded:
         from qat_harness.targets.onnx.runtime import Session
         from qat_harness.targets.signature import Signature

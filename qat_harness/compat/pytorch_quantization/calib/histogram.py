@@ -19,7 +19,7 @@ def _spec(method: str, num_bits: int, unsigned: bool, percentile: float) -> Quan
     if method not in ("max", "percentile", "mse", "entropy"):
         raise TypeError(f"Unknown calibration method {method}")
     if not 0 < percentile <= 100:
-        raise ValueError("Invalid percentile. It must be above 0 and at most 100.")
+        raise ValueError("Invalid percentile. Its range is above 0 and up to 100.")
     return QuantSpec.parse({"calibrator": method, "num_bits": num_bits, "unsigned": unsigned, "percentile": percentile})
 
 

@@ -28,13 +28,16 @@ def group_parameters(
     weight_decays: Numbers = None,
 ) -> list[dict[str, Any]]:
     """An optimizer's parameter groups: one for each list of patterns, with the settings at the same index."""
+    if any(isinstance(patterns, str) for patterns in patterns_list):
+        raise TypeError("patterns_list must be list of list of patterns: put each group's in a list of their own.")
+    for key, settings in (("lr", lrs), ("momentum", momentums), ("weight_decay", weight_decays)):
+        if settings is not None and len(settings) != len(patterns_list):
+            raise TypeError(
+                f"{key}s has {len(settings)} values, which must match the {len(patterns_list)} lists of patterns."
+            )
     groups: list[dict[str, Any]] = [{"params": match_parameters(model, patterns)} for patterns in patterns_list]
     for key, settings in (("lr", lrs), ("momentum", momentums), ("weight_decay", weight_decays)):
-        if settings is None:
-            continue
-        if len(settings) != len(groups):
-            raise TypeError(f"{key}s has {len(settings)} values for {len(groups)} lists of patterns. Give one each.")
-        for group, setting in zip(groups, settings, strict=True):
+        for group, setting in zip(groups, settings or (), strict=False):
             group[key] = setting
     return groups
 

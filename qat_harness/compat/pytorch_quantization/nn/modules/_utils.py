@@ -1,5 +1,6 @@
 """The mixins that give a layer its quantizers, under pytorch-quantization's names."""
 
+import inspect
 from typing import Any
 
 from torch import Tensor, nn
@@ -92,6 +93,9 @@ class WeightedLayer(QuantMixin):
     """Goes before a core layer among the bases, and adds the two descriptor arguments to torch's own."""
 
     def __init__(self, *args: Any, quant_desc_input: Any = None, quant_desc_weight: Any = None, **kwargs: Any) -> None:
+        known = inspect.signature(super().__init__).parameters
+        if "kwargs" not in known and (unused := kwargs.keys() - known.keys()):
+            raise TypeError(f"Unused keys: {sorted(unused)}")
         super().__init__(*args, **kwargs)
         self.init_quantizer(
             quant_desc_input or self.default_quant_desc_input, quant_desc_weight or self.default_quant_desc_weight
