@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from qat_harness.data.text import LARGEST_TEXT
+from qat_harness.data.text import LARGEST_TEXT, read_utf8
 from qat_harness.errors import DataError
 
 _Rows = dict[int, Sequence[Any]]  # by their number in the file, from 1
@@ -33,16 +33,6 @@ def place_of(path: Path, number: int) -> str:
 def check_size(source: Path, size: int) -> None:
     if size > LARGEST_TEXT:
         raise DataError(f"{source} holds {size >> 20} MiB of text; the limit is {LARGEST_TEXT >> 20} MiB.")
-
-
-def _text(path: Path) -> str:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise DataError(f"{path} is not UTF-8 (at byte {error.start}). Save it again as UTF-8.") from None
-    if "\0" in text:
-        raise DataError(f"{path} is not UTF-8 text: it holds NUL bytes. Save it again as UTF-8.")
-    return text
 
 
 def _filled(rows: Sequence[Sequence[str]]) -> _Rows:
@@ -82,7 +72,7 @@ def _tabbed_rows(path: Path, text: str) -> _Rows:
 
 def _delimited_rows(path: Path) -> tuple[_Rows, str]:
     """From the header on, and the delimiter."""
-    whole = _text(path)
+    whole = read_utf8(path)
     body = _ABOVE_THE_HEADER.sub("", whole, count=1)
     text = "\n" * whole.count("\n", 0, len(whole) - len(body)) + body  # rows keep their numbers
     header = body.partition("\n")[0]
@@ -114,7 +104,7 @@ def _read_delimited(path: Path) -> Table:
 def _read_json_lines(path: Path) -> Table:
     decoder = json.JSONDecoder(parse_int=str, parse_float=str)  # numbers keep their spelling
     records = {}
-    for number, line in enumerate(_text(path).split("\n"), 1):
+    for number, line in enumerate(read_utf8(path).split("\n"), 1):
         if not line.strip():
             continue
         try:

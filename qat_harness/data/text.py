@@ -21,14 +21,18 @@ def as_bytes(text: str) -> list[int]:
     return list(text.encode())
 
 
-def read_text(path: Path) -> str:
+def read_utf8(path: Path) -> str:
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise DataError(f"{path} is not UTF-8 (at byte {error.start}). Save it again as UTF-8.") from None
     if "\0" in text:
         raise DataError(f"{path} is not UTF-8 text: it holds NUL bytes. Save it again as UTF-8.")
-    return text.rstrip() + "\n"
+    return text
+
+
+def read_text(path: Path) -> str:
+    return read_utf8(path).rstrip() + "\n"
 
 
 def _batch(sequences: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:

@@ -15,8 +15,7 @@ _WEIGHT_KEYS, _ACTIVATION_KEYS = ("calibrator", "tune"), ("calibrator", "symmetr
 
 def unset_keys(spec: QuantSpec, is_weight: bool) -> tuple[str, ...]:
     keys = _WEIGHT_KEYS if is_weight else _ACTIVATION_KEYS
-    keys = () if spec.is_ggml else keys
-    return tuple(key for key in keys if spec.enabled and getattr(spec, key) is None)
+    return tuple(key for key in keys if spec.enabled and not spec.is_ggml and getattr(spec, key) is None)
 
 
 def _has_few_levels(spec: QuantSpec) -> bool:
