@@ -114,7 +114,7 @@ class TensorQuantizer(RangeState):
             amax = scale * (qmax if zero_point is None else qmax - zero_point)
         if amin is not None and self.layout is None and not self.spec.unsigned:
             amax = torch.maximum(amax, -amin)
-        return amax if self.log_gain is None else amax * learned_gain(self.spec, self.learned.detach())
+        return amax if self.log_gain is None else amax * learned_gain(self.spec, self.learned().detach())
 
     @amax.setter
     def amax(self, value: Tensor | float) -> None:
@@ -171,7 +171,7 @@ class TensorQuantizer(RangeState):
             raise CalibrationError(
                 f"{self.name} has no amax. Call qh.calibrate(model, batches) first, with batches that reach it."
             )
-        gain = None if self.log_gain is None else learned_gain(self.spec, self.learned)
+        gain = None if self.log_gain is None else learned_gain(self.spec, self.learned())
         return self.codec.grid(self._amin, self._amax, gain)
 
     @torch.no_grad()

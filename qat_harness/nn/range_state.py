@@ -54,7 +54,6 @@ class RangeState(nn.Module):
             "log_gain", nn.Parameter(torch.zeros_like(torch.atleast_1d(unset))) if learned else None
         )
 
-    @property
     def learned(self) -> Tensor:
         """`log_gain`, shaped as the range. That Parameter is never a scalar, which FSDP cannot shard."""
         assert self.log_gain is not None

@@ -13,6 +13,7 @@ from qat_harness.pipeline.caching.origin import fingerprint
 from qat_harness.pipeline.config.schema import RunConfig, Training
 from qat_harness.pipeline.setup.workbench import Workbench
 from qat_harness.pipeline.stages.runner import VERSIONS, Stage, Stages
+from qat_harness.pipeline.watching.progress import Bars
 from qat_harness.results import flatten, identity
 
 MLP = {"source": "builtin", "name": "mlp", "options": {"width": 8}}
@@ -51,7 +52,7 @@ def each_key_changed(settings, prefix=""):
 
 
 def stages_of(config, cache=None):
-    bars = SimpleNamespace(cached=lambda _: None)
+    bars = Bars(None, shown=False)
     return Stages(SimpleNamespace(bench=SimpleNamespace(config=config, context={})), cache, None, bars)
 
 
