@@ -18,6 +18,8 @@ from qat_harness.transform.apply import plan_of, planned_quantizers
 
 PlainRule = dict[str, Any]
 
+_MOST_SEARCHED = 10**8  # parameters. The search for the worst quantizers takes some hundred passes
+
 
 def remedy(planned: QuantizerPlan, modules: dict[str, nn.Module], target: str) -> list[PlainRule]:
     """Below 8 bits, the layers that need the quantizer get 8. From there on, they and the operations become float."""
@@ -79,9 +81,10 @@ def warning_if_far(fidelity: Fidelity) -> str | None:
     whole = fidelity.distance(set(suspects))
     if not whole.is_far:
         return None
+    found = f"On calibration data, the quantized model's output is off by {whole.error:.0%} of the float model's."
+    if sum(each.numel() for each in fidelity.model.parameters()) > _MOST_SEARCHED:
+        return f"{found} Try calibration.gptq=true, or QAT. qh.sensitivity finds the worst layers."
     culprits, left = fidelity.culprits(suspects)
     named = ", ".join(f"{each.name} ({error:.0%} alone)" for each, error in culprits.items())
-    return (
-        f"On calibration data, the quantized model's output is off by {whole.error:.0%} of the float model's. "
-        f"The worst quantizers: {named}. Without them it is off by {left.error:.0%}."
-    ) + _advice(fidelity.model, culprits)
+    advice = _advice(fidelity.model, culprits)
+    return f"{found} The worst quantizers: {named}. Without them it is off by {left.error:.0%}.{advice}"

@@ -92,12 +92,25 @@ def _scratch_copy(tensor: Tensor, folder: Path) -> Tensor:
     return mapped.view(dense.shape).movedim(tuple(range(tensor.ndim)), order)
 
 
+def _release_own(module: nn.Module, *_: object) -> None:
+    if not torch.compiler.is_compiling():
+        with torch._C.DisableTorchFunction():
+            release(*module.parameters(recurse=False))
+
+
 def page_out(model: nn.Module, folder: Path) -> None:
     """Makes a large model's weights shared ones."""
-    if is_large(model):
-        for weight in (each for each in weights(model) if each.is_cpu):
-            weight.data = _scratch_copy(weight, folder)
-            share([weight], folder)
+    if not is_large(model):
+        return
+    for weight in (each for each in weights(model) if each.is_cpu):
+        weight.data = _scratch_copy(weight, folder)
+        share([weight], folder)
+    for each in (*model.parameters(), *model.buffers()):
+        if not is_paged(each):
+            each.data = each.data.clone()  # one view of the file that it was loaded from would keep all of that mapped
+    for module in model.modules():
+        if any(map(is_paged, module.parameters(recurse=False))):
+            module.register_forward_hook(_release_own)
 
 
 def make_writable(model: nn.Module) -> None:

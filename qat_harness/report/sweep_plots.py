@@ -147,7 +147,7 @@ def pareto_figure(results: pd.DataFrame, summary: pd.DataFrame | None = None) ->
     summary = summarize(results) if summary is None else summary
     known = {
         "packed_bytes": ("packed size with scales and sparsity metadata (kB), counted", 1e-3),
-        "latency_ms": (f"latency in {_runtime(results)} (ms), measured\nwithin {_TIMING_NOISE:.0%} counts as equal", 1),
+        "latency_ms": (f"latency in {_runtime(results)} (ms), measured", 1),
     }
     costs = {cost: each for cost, each in known.items() if summary[cost].notna().any()}
     if not costs:
@@ -163,5 +163,6 @@ def pareto_figure(results: pd.DataFrame, summary: pd.DataFrame | None = None) ->
         axes.grid(alpha=0.25)
     row[0].set_ylabel(literal(wording.axis_label(metric)))
     if entries := _legend_entries(row):
-        figure.legend(entries.values(), entries, loc="outside lower center", ncols=2, frameon=False)
+        title = f"Latencies within {_TIMING_NOISE:.0%} count as equal" if "latency_ms" in costs else None
+        figure.legend(entries.values(), entries, loc="outside lower center", ncols=2, frameon=False, title=title)
     return figure

@@ -24,7 +24,7 @@ def compose(*overrides):
 DEFAULT = compose()
 KEYS = [key for key in flatten(DEFAULT) if not key.endswith("_target_")]
 FREE_TEXT = {"output_dir", "cache_dir", "model.name", "model.checkpoint", "dataset.root"}
-FREE_TEXT |= {"logger.project", "logger.entity", "logger.group", "deploy.outputs"}
+FREE_TEXT |= {"logger.project", "logger.entity", "logger.group"}
 
 
 def refusal(key, value):
@@ -39,7 +39,7 @@ def refusal(key, value):
 def test_every_key_refuses_a_wrong_type_a_value_out_of_range_and_a_misspelling():
     for key in KEYS:
         last = key.rpartition(".")[2]
-        for value in [{"a": [1]}] + [-77, "nonsense", float("nan")] * (key not in FREE_TEXT):
+        for value in [{"a": [1]}] + [-77, "nonsense", float("nan")] * (key not in {*FREE_TEXT, "deploy.outputs"}):
             assert last in refusal(key, value), (key, value)
         assert re.search(f"unknown key '{last}x'.*'{last}'", refusal(f"{key}x", 1)), key
 

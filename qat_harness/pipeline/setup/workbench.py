@@ -1,5 +1,6 @@
 """What the stages of one run work with: its data, task, device and starting model."""
 
+import gc
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from qat_harness.methods.driver import chosen_methods
 from qat_harness.nn.calling import call, copied, evaluating
 from qat_harness.nn.slots import quantizers
 from qat_harness.nn.streaming import placed
-from qat_harness.numerics.paging import page_out
+from qat_harness.numerics.paging import is_large, page_out, return_free_memory
 from qat_harness.pipeline.caching.fingerprint import code_digest, state_digest
 from qat_harness.pipeline.config.schema import RunConfig, TrainerConfig
 from qat_harness.pipeline.ranks.gpus import claim
@@ -239,6 +240,9 @@ class Workbench:
 
     def unplaced(self, stored: Snapshot | None = None) -> nn.Module:
         """A new model on the CPU: the starting one, or a stage's. A large one shares its paged weights."""
+        if is_large(self.start):
+            gc.collect()  # a quantized model holds cycles
+            return_free_memory()
         model = copied(self.start)
         return model if stored is None else restore(stored, model)
 
