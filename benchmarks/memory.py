@@ -18,7 +18,7 @@ from pathlib import Path
 BILLION = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 21, "num_attention_heads": 32}
 NARROW = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4}
 RUN = """model=huggingface model.dtype=bfloat16 dataset=text dataset.sequence_length=64 dataset.batch_size=1
-    dataset.train_size=6 dataset.test_size=1 calibration.batches=4 train.epochs=0 qat.epochs=0
+    dataset.train_size=4 dataset.test_size=1 calibration.batches=3 train.epochs=0 qat.epochs=0
     quant=q4_0 logger=csv""".split()
 MODES = {
     "PTQ": [],

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from qat_harness.errors import ConfigError, HarnessWarning
 from qat_harness.nn.frames import WrappedForward, in_frame
+from qat_harness.numerics import paging
 from qat_harness.plan import MASK
 
 
@@ -62,7 +63,11 @@ class _Adapted(WrappedForward):
 
     def _run(self, x: Tensor) -> Tensor:
         layer: Any = self.module.base_layer
-        return functional_call(layer, {"weight": _with_deltas(self.module, layer.weight)}, x)
+        weight = _with_deltas(self.module, layer.weight)
+        if paging.is_paged(layer.weight):
+            paging.release(layer.weight)
+            paging.return_free_memory()  # which the activations that are kept would cut into useless pieces
+        return functional_call(layer, {"weight": weight}, x)
 
     def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         wrapper: Any = self.module

@@ -99,6 +99,11 @@ class RangeState(nn.Module):
         return self.facts.calibrated
 
     @property
+    def moves(self) -> bool:
+        """Whether training changes its buffers."""
+        return self.spec.moving_average is not None or self.facts.follows
+
+    @property
     def equalizes(self) -> bool:
         return self.facts.equalizes
 

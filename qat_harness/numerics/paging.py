@@ -68,7 +68,7 @@ def release(*tensors: Tensor) -> None:
 
 
 def return_free_memory() -> None:
-    """glibc keeps what each thread has freed, which with a thread for each batch comes to gigabytes."""
+    """glibc keeps what has been freed, and for each thread apart, which can come to gigabytes."""
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)
 

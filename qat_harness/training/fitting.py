@@ -16,6 +16,7 @@ from pytorch_lightning.plugins.environments import ClusterEnvironment, Lightning
 from torch import Tensor
 
 from qat_harness.errors import RunError
+from qat_harness.nn.slots import slots
 from qat_harness.numerics.paging import is_paged
 from qat_harness.numerics.shards import local
 from qat_harness.tasks.base import Task
@@ -44,13 +45,17 @@ class Trainee(NamedTuple):
     model: torch.nn.Module
     task: Task
     prefix: str
-    keeps_frozen: bool = True  # in its best state
+    keeps_frozen: bool = True  # Parameters and ranges, in its best state
 
     def state(self) -> dict[str, Any]:
         """A copy."""
         state = self.model.state_dict()
-        for name, each in self.model.named_parameters(remove_duplicate=False):
-            if not (self.keeps_frozen or each.requires_grad):
+        if not self.keeps_frozen:
+            frozen = [
+                name for name, each in self.model.named_parameters(remove_duplicate=False) if not each.requires_grad
+            ]
+            fixed = tuple(f"{slot}._" for slot, each in slots(self.model).items() if not each.moves)
+            for name in {*frozen, *(name for name in state if name.startswith(fixed))}:
                 del state[name]
         return copy.deepcopy(whole_state(state))
 

@@ -32,6 +32,7 @@ class TensorQuantizer(core.TensorQuantizer):
     """With no amax it uses each input's own range. Its `amax` is shaped to broadcast, and `axis` is a stored axis."""
 
     equalizes = paired = False
+    moves = True  # scripts may calibrate at any time
     # The adapter's layers compute with their own tensors, so their replicas do too.
     _replicate_for_data_parallel = nn.Module._replicate_for_data_parallel  # type: ignore[assignment]
     use_fb_fake_quant = False  # scripts set this before exporting; Q/DQ nodes are written either way
