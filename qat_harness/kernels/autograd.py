@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qat_harness.kernels import KERNELS
 from qat_harness.kernels.base import Cast, Gradients, Kernel, Saved
-from qat_harness.kernels.reference import differentiable
+from qat_harness.kernels.reference import Reference, differentiable
 from qat_harness.numerics.grid import Grid
 from qat_harness.numerics.recording import needs_plain_gradients
 
@@ -82,6 +82,6 @@ def fake_quantize(x: Tensor, grid: Grid, relu: bool = False) -> Tensor:
 def rectify_and_quantize(x: Tensor, cast: Cast, relu: int, in_place: bool) -> tuple[Tensor, Tensor] | None:
     """ReLU (`relu` 1) or ReLU6 (6) of `x`, and that rounded, in one pass each way. None if no kernel does that."""
     kernel = kernel_for(x, cast, relu)
-    if kernel in (None, KERNELS["torch"]) or (in_place and (x.is_leaf or x._is_view())):
+    if kernel is None or isinstance(kernel, Reference) or (in_place and (x.is_leaf or x._is_view())):
         return None
     return _RectifyAndQuantize.apply(x, cast.learned, cast, kernel, relu, in_place)
