@@ -159,8 +159,7 @@ def peer(tool, bits, beside):
 ROWS = {
     "float": lambda bench, _: bench.simulated(bench.model),
     "q4_0": ours("q4_0", True, awq=True, gptq=True, blockwise=STEPS),
-    "iq4_nl-gptq": ours("iq4_nl", True, gptq=True),
-    "iq4_nl-awq-gptq": ours("iq4_nl", True, awq=True, gptq=True),
+    "iq4_nl": ours("iq4_nl", True, awq=True, gptq=True),
     "llama-quantize-Q4_0": llama_quantize("Q4_0", False),
     "llama-quantize-Q4_0-imatrix": llama_quantize("Q4_0", True),
     "llama-quantize-IQ4_NL-imatrix": llama_quantize("IQ4_NL", True),
