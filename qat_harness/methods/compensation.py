@@ -115,9 +115,10 @@ class Moments(NamedTuple):
         share = float((gain / price).nan_to_num(0).clamp(0, 1))
         return 2 * share / (1 + share)  # twice the data has half the noise
 
-    def corrected(self, weight: Tensor) -> Tensor:
-        """The weight that comes nearest to the float layer's outputs, from inputs that earlier layers have spoilt."""
-        return weight + self._trust(weight) * self.whole.correction(weight)
+    def correcting(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
+        """Makes any of its outputs come nearest to the float layer's, from inputs that earlier layers have spoilt."""
+        trust, lower = self._trust(weight), self.whole.cholesky(_DAMPING)
+        return lambda part: part + trust * torch.cholesky_solve(self.whole.drift @ part, lower)
 
     def handing_on(self, order: Tensor) -> Tensor:
         """The upper Cholesky factor of the inverse, with the inputs in this order.

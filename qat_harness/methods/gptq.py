@@ -14,8 +14,11 @@ from qat_harness.methods.driver import Calibration
 from qat_harness.methods.lattice import Lattice, rounds_freely, tied_weights
 from qat_harness.nn.quantizer import TensorQuantizer
 from qat_harness.nn.simulation import Simulation
+from qat_harness.numerics.pieces import grid_of_rows, row_slices
 from qat_harness.plan import QuantizerPlan
 from qat_harness.transform.apply import planned_quantizers
+
+_ELEMENTS_AT_ONCE = 2**24  # a dozen float32 tensors of this size stand beside a weight
 
 
 def _searches_range(quantizer: TensorQuantizer, planned: QuantizerPlan | None) -> bool:
@@ -24,29 +27,40 @@ def _searches_range(quantizer: TensorQuantizer, planned: QuantizerPlan | None) -
     return quantizer.static and is_asked and not (quantizer.spec.power_of_two or quantizer.paired)
 
 
-def _round(runner: Simulation, moments: Moments, planned: QuantizerPlan | None) -> None:
-    quantizer, stored, groups = runner.quantizer("weight"), runner.layer.weight, runner.weights["weight"].groups
-    weight = runner.arranged("weight", stored).float()
-    is_free = weight != 0  # a pruned weight stays at zero
-    order = moments.variances.mean(0).argsort(descending=True, stable=True)
-    factor, back = moments.handing_on(order), order.argsort()
+def _settled(weight: Tensor, lattice: Lattice, factor: Tensor, order: Tensor) -> Tensor:
+    """A float weight that rounds to the chosen codes."""
 
     def in_order(like_weight: Tensor) -> Tensor:
-        return as_matrices(like_weight.expand_as(weight), groups)[:, order]
-
-    weight = as_weight(moments.corrected(as_matrices(weight, groups)), weight) * is_free
-    if _searches_range(quantizer, planned):
-        costs = factor.diagonal(dim1=1, dim2=2)[:, back, None].pow(-2).expand(-1, -1, len(weight) // groups)
-        quantizer.set_range(*searched_range(quantizer.codec, weight, as_weight(costs, weight)))
-    lattice = Lattice.of(quantizer, weight, is_free)
-    ordered = lattice.mapped(in_order)
+        return as_matrices(like_weight.expand_as(weight), len(factor))[:, order]
 
     def settle(at: int, pending: Tensor) -> Tensor:
         return ordered.mapped(lambda each: each[:, at]).nearest(pending[:, 0])
 
-    settled = as_weight(compensate(in_order(weight), factor, settle)[:, back], weight)
-    if settled.isfinite().all():
-        stored.copy_(runner.stored("weight", lattice.latent(settled)))
+    ordered = lattice.mapped(in_order)
+    return lattice.latent(as_weight(compensate(in_order(weight), factor, settle)[:, order.argsort()], weight))
+
+
+def _round(runner: Simulation, moments: Moments, planned: QuantizerPlan | None) -> None:
+    quantizer, stored, groups = runner.quantizer("weight"), runner.layer.weight, runner.weights["weight"].groups
+    weight = runner.arranged("weight", stored).to(torch.float32, copy=True)
+    is_free = weight != 0  # a pruned weight stays at zero
+    are_apart = groups == 1 and (quantizer.static or quantizer.granularity.axis is not None)
+    pieces = list(row_slices(weight, _ELEMENTS_AT_ONCE)) if are_apart else [slice(None)]
+    correct = moments.correcting(as_matrices(weight, groups))
+    for rows in pieces:
+        weight[rows] = as_weight(correct(as_matrices(weight[rows], groups)), weight[rows]) * is_free[rows]
+    del correct
+    order = moments.variances.mean(0).argsort(descending=True, stable=True)
+    factor = moments.handing_on(order)
+    if _searches_range(quantizer, planned):
+        costs = factor.diagonal(dim1=1, dim2=2)[:, order.argsort(), None].pow(-2).expand(-1, -1, len(weight) // groups)
+        quantizer.set_range(*searched_range(quantizer.codec, weight, as_weight(costs, weight)))
+    grid = quantizer.grid(weight)
+    for rows in pieces:
+        lattice = Lattice.of(quantizer, weight[rows], is_free[rows], grid_of_rows(grid, rows))
+        weight[rows] = _settled(weight[rows], lattice, factor, order)
+    if torch.stack(weight.aminmax()).isfinite().all():
+        stored.copy_(runner.stored("weight", weight))
 
 
 class Gptq(Method):

@@ -10,8 +10,8 @@ from qat_harness.numerics.grid import Grid
 ELEMENTS = 2**20
 
 
-def row_slices(x: Tensor) -> Iterator[slice]:
-    step = max(1, ELEMENTS * len(x) // max(x.numel(), 1))
+def row_slices(x: Tensor, elements: int | None = None) -> Iterator[slice]:
+    step = max(1, (elements or ELEMENTS) * len(x) // max(x.numel(), 1))
     return (slice(start, start + step) for start in range(0, len(x), step))
 
 

@@ -28,7 +28,8 @@ def _pruned(block: Block, pattern: Pattern) -> Tensor:
     layout, moments = block.runner.weights["weight"], Moments.of(block)
     quantizer = block.runner.quantizer("weight")
     weight = channels_first(quantizer.equalized(quantizer.prepared(block.runner.layer.weight)), layout).float()
-    matrices = moments.corrected(as_matrices(weight, layout.groups))
+    matrices = as_matrices(weight, layout.groups)
+    matrices = moments.correcting(matrices)(matrices)
     factor = moments.handing_on(torch.arange(matrices.shape[1], device=weight.device))
     ease, (height, width) = factor.diagonal(dim1=1, dim2=2)[..., None], pattern.tile
     kept = as_matrices(mask_for(pattern, as_weight(matrices / ease, weight)), layout.groups).clone()

@@ -58,3 +58,15 @@ def test_smoothing_tames_an_outlier_channel_and_leaves_the_weights():
     assert error(smoothed(x), dense(x)) < 0.1 * error(plain(x), dense(x))
     assert torch.equal(smoothed.weight, dense.weight)
     assert error(qh.convert(smoothed)(x), smoothed(x)) < 1e-4
+
+
+@pytest.mark.parametrize("preset", ["q4_0", "int8_per_tensor", "nvfp4"])
+def test_gptq_gives_the_same_codes_a_few_rows_at_a_time(preset, monkeypatch):
+    def rounded():
+        layer = qh.calibrate(qh.quantize(copy.deepcopy(dense), config, x), x.chunk(2), gptq=True)
+        return layer.weight_quantizer(layer.weight)
+
+    dense, x, config = nn.Linear(64, 24), torch.randn(256, 64), qh.QuantConfig.preset(preset, "first_last_bits=null")
+    whole = rounded()
+    monkeypatch.setattr("qat_harness.methods.gptq._ELEMENTS_AT_ONCE", 5 * 64)
+    assert (rounded() == whole).float().mean() > 0.99
