@@ -1,8 +1,8 @@
 """How a weighted layer computes under fake quantization. Other runners stand in for this one to watch or deploy it."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple, cast
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -213,26 +213,22 @@ def runners(model: nn.Module) -> dict[str, Simulation]:
 
 
 @contextmanager
-def keeping_weights(model: nn.Module) -> Iterator[None]:
-    """As `reusing_weights`, for the training batches of one optimizer step."""
-    found = () if paging.is_large(model) else runners(model).values()
-    try:
-        for runner in found:
-            runner.kept = {}
-        yield
-    finally:
-        for runner in found:
-            runner.kept = None
-
-
-@contextmanager
-def reusing_weights(model: nn.Module) -> Iterator[None]:
-    """For a pass in which no weight or range changes. Only the caller can know that: `.data` writes leave no trace."""
+def _holding_weights(model: nn.Module, store: Literal["reused", "kept"]) -> Iterator[None]:
     found = () if paging.is_large(model) else runners(model).values()  # it would double a large one
     try:
         for runner in found:
-            runner.reused = {}
+            setattr(runner, store, {})
         yield
     finally:
         for runner in found:
-            runner.reused = None
+            setattr(runner, store, None)
+
+
+def reusing_weights(model: nn.Module) -> AbstractContextManager[None]:
+    """For a pass in which no weight or range changes. Only the caller can know that: `.data` writes leave no trace."""
+    return _holding_weights(model, "reused")
+
+
+def keeping_weights(model: nn.Module) -> AbstractContextManager[None]:
+    """As `reusing_weights`, for the training batches of one optimizer step."""
+    return _holding_weights(model, "kept")

@@ -105,8 +105,8 @@ class Assignment:
             self._own_module(bench, model) if is_own else nullcontext(self._our_module(bench, model)) as module,
             recomputing(model) if config.trainer.checkpoint_activations else nullcontext(),
         ):
-            fixed = [each for each in quantizers(model) if not each.moves]
             if config.trainer.ranks > 1:
+                fixed = [each for each in quantizers(model) if not each.moves]
                 spare_broadcasts(module, (buffer for each in fixed for buffer in each.buffers()))
             seed_all(self.calibration_seed)  # for callbacks that read batches as fitting starts; epochs seed themselves
             return fit(
