@@ -12,6 +12,7 @@ import torch
 import torchvision
 from networks import resnet50, transformer
 from timing import ratio, rounds
+from torch.optim.swa_utils import update_bn
 
 import qat_harness as qh
 from qat_harness.models.small import ResNet
@@ -119,10 +120,9 @@ def main():
         torch.manual_seed(0)
         (make, shape), steps = MODELS[name], {}
         layout = torch.channels_last if len(shape) == 4 else torch.contiguous_format
-        dense, x = (
-            make().to(given.device, memory_format=layout),
-            torch.randn(shape).to(given.device, memory_format=layout),
-        )
+        dense = make().to(given.device, memory_format=layout)
+        x = torch.randn(shape).to(given.device, memory_format=layout)
+        update_bn([x], dense)  # as in a trained model. With fresh statistics, activations vanish in eval mode
         for variant, prepare in list(VARIANTS.items())[: 5 if given.no_peers else None]:
             steps[variant] = Step(prepare(copy.deepcopy(dense), x), x, "2:4" in variant, on_gpu)
         times, memory = rounds(steps, given.repeats), {variant: step.peak_bytes() for variant, step in steps.items()}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qat_harness.formats import FORMATS
 from qat_harness.kernels.autograd import kernel_for, rounded_by_kernel
-from qat_harness.kernels.base import Cast, Rounding
+from qat_harness.kernels.cast import Cast, Rounding
 from qat_harness.numerics.granularity import Granularity
 from qat_harness.numerics.grid import SLACK, Grid, grid_for, straight_through, values
 from qat_harness.numerics.recording import needs_plain_gradients
@@ -117,9 +117,9 @@ class Codec(ABC):
             return Cast(rounding, amax, amin, log_gain, axis, block)
         return None if axis is None else Cast(rounding._replace(fits=True), axis=axis, block=block)
 
-    def in_one_kernel(self, x: Tensor, cast: Cast, relu: bool) -> Tensor | None:
-        """What `fake_quantize` would give, if a kernel serves it."""
-        y = rounded_by_kernel(x, cast, relu)
+    def in_one_kernel(self, x: Tensor, cast: Cast, relu: bool, spends: bool = False) -> Tensor | None:
+        """What `fake_quantize` would give, if a kernel serves it. If the caller `spends` `x`, it may be overwritten."""
+        y = rounded_by_kernel(x, cast, relu, spends)
         return rounded_by_kernel(x.relu(), cast) if y is None and relu and kernel_for(x, cast) else y
 
     def typical_step(self, grid: Grid) -> Tensor:

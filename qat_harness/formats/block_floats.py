@@ -6,7 +6,7 @@ from torch import Tensor
 
 from qat_harness.formats.base import Codec
 from qat_harness.formats.floats import E2M1, E4M3, power_below, rounded
-from qat_harness.kernels.base import FP8_SHARE, NEAREST_POWER, POWER, Cast
+from qat_harness.kernels.cast import FP8_SHARE, NEAREST_POWER, POWER, Cast
 from qat_harness.numerics.granularity import Granularity
 from qat_harness.numerics.grid import Grid, divided
 

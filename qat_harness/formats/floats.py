@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from qat_harness.formats.base import Codec
-from qat_harness.kernels.base import SYMMETRIC, Rounding
+from qat_harness.kernels.cast import SYMMETRIC, Rounding
 from qat_harness.numerics.grid import Grid
 
 _EXPONENT_BITS = 0x7F800000

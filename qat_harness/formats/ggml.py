@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from qat_harness.formats.base import Codec
-from qat_harness.kernels.base import HALF, SIGNED_HALF, Rounding
+from qat_harness.kernels.cast import HALF, SIGNED_HALF, Rounding
 from qat_harness.numerics.grid import Grid, codes, divided, straight_through
 
 _SMALLEST_HALF, _LARGEST_HALF = 2.0**-24, 65504.0

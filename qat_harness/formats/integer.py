@@ -1,13 +1,13 @@
 """Uniform integers of any width, as ONNX defines them."""
 
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import torch
 from torch import Tensor
 
 from qat_harness.formats.base import Codec
 from qat_harness.kernels.autograd import fake_quantize, rounded_by_kernel
-from qat_harness.kernels.base import AFFINE, SYMMETRIC, Cast, Rounding
+from qat_harness.kernels.cast import AFFINE, SYMMETRIC, Cast, Rounding
 from qat_harness.numerics.grid import Grid, codes, straight_through
 from qat_harness.numerics.pairs import bounded, has_fixed_neighbours, widened_for_pairs
 
@@ -25,18 +25,21 @@ class Integer(Codec):
         return fake_quantize(x, self.spread(grid, x), relu)
 
 
+@lru_cache(1024)
+def _with_pairs(rounding: Rounding, pairs: int) -> Rounding:
+    return rounding._replace(pairs=pairs)
+
+
 class PairedInteger(Integer):
     """For an int8 weight whose neighbouring codes obey the bound of `numerics/pairs.py`."""
 
-    def in_one_kernel(self, x: Tensor, cast: Cast, relu: bool) -> Tensor | None:
+    def in_one_kernel(self, x: Tensor, cast: Cast, relu: bool, spends: bool = False) -> Tensor | None:
         is_even = x.shape[1] % 2 == 0
         if not self.spec.symmetric or cast.rounding.fits or cast.axis not in (None, 0) or cast.block is not None:
             return None
         if not is_even and has_fixed_neighbours(x):
             return None
-        return rounded_by_kernel(
-            x, cast._replace(rounding=cast.rounding._replace(pairs=x.stride(1) if is_even else -1))
-        )
+        return rounded_by_kernel(x, Cast(_with_pairs(cast.rounding, x.stride(1) if is_even else -1), *cast[1:]))
 
     def extremes(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return widened_for_pairs(x, *super().extremes(x))

@@ -2,7 +2,8 @@
 
 import torch
 
-from qat_harness.kernels.base import Cast, Kernel
+from qat_harness.kernels.base import Kernel
+from qat_harness.kernels.cast import Cast
 from qat_harness.kernels.fused import AnyGroups, Rows
 from qat_harness.kernels.reference import Reference
 from qat_harness.kernels.triton import Triton

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from qat_harness.kernels import KERNELS
-from qat_harness.kernels.base import Cast, Gradients, Kernel, Saved
+from qat_harness.kernels.base import Kernel
+from qat_harness.kernels.cast import Cast
 from qat_harness.kernels.reference import Reference, differentiable
+from qat_harness.kernels.saved import Gradients, Saved
 from qat_harness.numerics.grid import Grid
 from qat_harness.numerics.recording import needs_plain_gradients
 
@@ -21,24 +23,28 @@ def kernel_for(x: Tensor, cast: Cast, relu: int = 0) -> Kernel | None:
 
 def _save(ctx: Any, kernel: Kernel, saved: Saved | None) -> None:
     assert saved is not None
-    ctx.save_for_backward(saved.masks, saved.slope)
-    ctx.kernel, ctx.rest = kernel, saved[2:]
+    ctx.save_for_backward(*saved[:3])
+    ctx.kernel, ctx.rest, ctx.spends_grad = kernel, saved[3:], False
 
 
 def _backward(ctx: Any, grad: Tensor, rectified_grad: Tensor | None = None) -> Gradients:
-    return ctx.kernel.backward(grad, Saved(*ctx.saved_tensors, *ctx.rest), rectified_grad)
+    return ctx.kernel.backward(grad, Saved(*ctx.saved_tensors, *ctx.rest), rectified_grad, ctx.spends_grad)
 
 
 class _FakeQuantize(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, learned: Tensor | None, cast: Cast, kernel: Kernel, relu: int) -> Any:
-        y, saved = kernel.forward(x, cast, relu, for_backward=True)
+    def forward(
+        ctx: Any, x: Tensor, learned: Tensor | None, cast: Cast, kernel: Kernel, relu: int, spends: bool
+    ) -> Any:
+        y, saved = kernel.forward(x, cast, relu, True, None, spends)
+        if y is x:
+            ctx.mark_dirty(x)
         _save(ctx, kernel, saved)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return *_backward(ctx, grad), None, None, None
+        return *_backward(ctx, grad), None, None, None, None
 
 
 class _RectifyAndQuantize(torch.autograd.Function):
@@ -63,14 +69,28 @@ class _RectifyAndQuantize(torch.autograd.Function):
         return *_backward(ctx, grad, rectified_grad), None, None, None, None
 
 
-def rounded_by_kernel(x: Tensor, cast: Cast, relu: bool = False) -> Tensor | None:
-    """`x`, or `relu(x)`, rounded and in its own dtype. None if no kernel serves it."""
-    if needs_plain_gradients() or (kernel := kernel_for(x, cast, relu)) is None:
+def _can_be_overwritten(x: Tensor) -> bool:
+    return not (x.is_leaf or x._is_view() or x.retains_grad)
+
+
+def rounded_by_kernel(x: Tensor, cast: Cast, relu: bool = False, spends: bool = False) -> Tensor | None:
+    """`x`, or `relu(x)`, rounded and in its own dtype. None if no kernel serves it. Nothing may be tracing the call.
+
+    If the caller `spends` `x`, the result may take its place.
+    """
+    if (kernel := kernel_for(x, cast, relu)) is None:
         return None
     learned = cast.learned
     if torch.is_grad_enabled() and (x.requires_grad or learned is not None):
-        return _FakeQuantize.apply(x, learned, cast, kernel, relu)
+        return _FakeQuantize.apply(x, learned, cast, kernel, relu, spends and _can_be_overwritten(x))
     return kernel.forward(x, cast, relu)[0]
+
+
+def spending_gradient(y: Tensor) -> Tensor:
+    """For a result with one reader, which makes a new tensor of its gradient: the kernel may then overwrite that."""
+    if not torch.compiler.is_compiling() and type(node := y.grad_fn) is _FakeQuantize._backward_cls:
+        node.spends_grad = True  # type: ignore[union-attr]
+    return y
 
 
 def fake_quantize(x: Tensor, grid: Grid, relu: bool = False) -> Tensor:
@@ -82,6 +102,6 @@ def fake_quantize(x: Tensor, grid: Grid, relu: bool = False) -> Tensor:
 def rectify_and_quantize(x: Tensor, cast: Cast, relu: int, in_place: bool) -> tuple[Tensor, Tensor] | None:
     """ReLU (`relu` 1) or ReLU6 (6) of `x`, and that rounded, in one pass each way. None if no kernel does that."""
     kernel = kernel_for(x, cast, relu)
-    if kernel is None or isinstance(kernel, Reference) or (in_place and (x.is_leaf or x._is_view())):
+    if kernel is None or isinstance(kernel, Reference) or (in_place and not _can_be_overwritten(x)):
         return None
     return _RectifyAndQuantize.apply(x, cast.learned, cast, kernel, relu, in_place)

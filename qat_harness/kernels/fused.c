@@ -1,19 +1,22 @@
 /* Fake quantization in one pass forward and one backward. The arithmetic is that of the codecs, operation for operation.
 
    For `rows_forward`, a row is cut into chunks of 32 runs of `lanes` elements. A mask has `lanes` words for each chunk,
-   and bit k of word j stands for element j of run k: unlike bits in the elements' own order, these pack and unpack in
-   vector loops. */
+   and bit k of word j is set if element j of run k gets no gradient: unlike bits in the elements' own order, these
+   pack and unpack in vector loops. */
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
 
 #define SLACK (1.0f + 0x1p-21f)
 #define LARGEST_PAIR 128
+#define MOST_LANES 256
 #define INLINE static inline __attribute__((always_inline))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
-/* As in base.py. */
+/* As in cast.py and saved.py. */
+#define CLIPPED 32767.0f
+#define PER_STEP 65532.0f
 enum { GIVEN, SYMMETRIC, AFFINE, HALF, SIGNED_HALF, POWER, NEAREST_POWER, FP8_SHARE };
 typedef struct {
     int64_t qmin, qmax, scaling, fits, clips, margin, mantissa_bits, least_exponent, pairs, level_count, levels[];
@@ -69,35 +72,59 @@ INLINE Grid grid_of(const Rounding *rounding, const int64_t scaling, float upper
 
 INLINE float gain_of(const float *log_gains, int64_t at) { return log_gains ? (float)exp(log_gains[at]) : 1.0f; }
 
+/* A row of `Saved.grids`: the ends are codes less the zero point, and `factor` turns steps into what is learned. */
 typedef struct {
-    float scale, low, high, bottom, top, slope_factor;
+    float scale, low, high, factor;
 } Range;
 
-/* The three switches are constants at each call, so every combination becomes its own vector loop. */
-INLINE void forward_chunk(const float *x, float *y, float *rectified, uint32_t *inside, uint32_t *active, float *slope,
-                          int64_t begin, int64_t end, int64_t lanes, Range range,
-                          const int masked, const int sloped, const int both) {
-    const float lowest_inside = range.low * SLACK, highest_inside = range.high * SLACK;
-    for (int64_t j = 0; masked && j < lanes; j++) inside[j] = 0;
-    for (int64_t j = 0; both && j < lanes; j++) active[j] = 0;
-    for (uint32_t bit = 1; begin < end; begin += lanes, bit <<= 1) {
-        const int64_t count = MIN(lanes, end - begin);
+INLINE int is_within(float steps, Range range) { return (steps >= range.low * SLACK) & (steps <= range.high * SLACK); }
+
+/* What `rows_forward` reads and writes. Element i is stretched by `factors[i / run % count]`. */
+typedef struct {
+    const float *x, *factors;
+    float *y, *rectified;
+    int16_t *remainders;
+    int64_t run, count, lanes;
+    float bottom, top;
+} Pass;
+
+INLINE void gather_factors(const Pass *pass, int64_t begin, int64_t size, float *room) {
+    const int64_t run = pass->run, count = pass->count;
+    int64_t channel = begin / run % count, offset = begin % run;
+    for (int64_t i = 0, some; run == 1 && i < size; i += some, channel = 0) {
+        some = MIN(size - i, count - channel);
+        memcpy(room + i, pass->factors + channel, some * sizeof(float));
+    }
+    for (int64_t i = 0, some; run > 1 && i < size; i += some, offset = 0, channel = (channel + 1) % count) {
+        some = MIN(size - i, run - offset);
+        for (int64_t j = 0; j < some; j++) room[i + j] = pass->factors[channel];
+    }
+}
+
+/* The four switches are constants at each call, so every combination becomes its own vector loop. */
+INLINE void forward_chunk(const Pass pass, Range range, uint32_t *stopped, uint32_t *inactive, int64_t begin, int64_t end,
+                          const int masked, const int both, const int sloped, const int stretched) {
+    float factors[MOST_LANES];
+    for (int64_t j = 0; masked && j < pass.lanes; j++) stopped[j] = 0;
+    for (int64_t j = 0; both && j < pass.lanes; j++) inactive[j] = 0;
+    for (uint32_t bit = 1; begin < end; begin += pass.lanes, bit <<= 1) {
+        const int64_t count = MIN(pass.lanes, end - begin);
+        if (stretched) gather_factors(&pass, begin, count, factors);
 #pragma omp simd
         for (int64_t j = 0; j < count; j++) {
             const int64_t i = begin + j;
-            float value = x[i];
-            const int passes = (value > range.bottom) & (value < range.top);
-            value = value < range.bottom ? range.bottom : value;
-            value = value > range.top ? range.top : value;
-            const float steps = value / range.scale;
-            float code = nearbyintf(steps);
-            code = code < range.low ? range.low : code;
-            code = code > range.high ? range.high : code;
-            y[i] = code * range.scale;
-            const int within = (steps >= lowest_inside) & (steps <= highest_inside);
-            if (masked) inside[j] |= (within & passes) ? bit : 0;
-            if (sloped) slope[i] = (code - (within ? steps : 0.0f)) * range.slope_factor;
-            if (both) rectified[i] = value, active[j] |= passes ? bit : 0;
+            const int passes = (pass.x[i] > pass.bottom) & (pass.x[i] < pass.top);
+            const float value = clamped(pass.x[i], pass.bottom, pass.top);
+            const float steps = (stretched ? value * factors[j] : value) / range.scale;
+            const float code = clamped(nearbyintf(steps), range.low, range.high);
+            const int within = is_within(steps, range);
+            pass.y[i] = stretched ? code * range.scale / factors[j] : code * range.scale;
+            if (masked) stopped[j] |= (within & passes) ? 0 : bit;
+            if (both) pass.rectified[i] = value, inactive[j] |= passes ? 0 : bit;
+            if (sloped) {
+                const float beyond = steps > range.high ? CLIPPED : -CLIPPED;
+                pass.remainders[i] = (int32_t)(within ? nearbyintf((code - steps) * PER_STEP) : beyond);
+            }
         }
     }
 }
@@ -119,24 +146,29 @@ INLINE void bound_pairs(float *y, int64_t size, float scale, const int64_t apart
         }
 }
 
-/* `relu` is 0 for none, 1 for ReLU and 6 for ReLU6. Its result goes to `rectified`, if given, which may be `x`. */
-void rows_forward(const float *x, float *y, float *rectified, uint32_t *masks, float *slope, const float *first,
-                  const float *second, const float *log_gains, const Rounding *rounding, int64_t rows, int64_t columns,
-                  int64_t lanes, int64_t relu, int64_t threads) {
+/* `relu` is 0 for none, 1 for ReLU and 6 for ReLU6. Its result goes to `rectified`, if given. That or `y` may be `x`. */
+void rows_forward(const float *x, float *y, float *rectified, uint32_t *masks, int16_t *remainders, Range *ranges,
+                  const float *first, const float *second, const float *log_gains, const float *signs,
+                  const float *factors, const Rounding *rounding, int64_t rows, int64_t columns, int64_t lanes,
+                  int64_t run, int64_t count, int64_t relu, int64_t threads) {
     const int64_t size = 32 * lanes, chunks = (columns + size - 1) / size;
+    const float bottom = relu ? 0.0f : -INFINITY, top = relu == 6 ? 6.0f : INFINITY;
+    const Pass pass = {x, factors, y, rectified, remainders, run, count, lanes, bottom, top};
 #pragma omp parallel for num_threads(threads) if (threads > 1)
     for (int64_t job = 0; job < rows * chunks; job++) {
         const int64_t row = job / chunks, begin = row * columns + job % chunks * size;
         const int64_t end = MIN(begin + size, (row + 1) * columns);
         const Grid grid =
             grid_of(rounding, rounding->scaling, first[row], second ? second[row] : 0, gain_of(log_gains, row), 1);
-        const Range range = {grid.scale, rounding->qmin - grid.zero_point, rounding->qmax - grid.zero_point,
-                             relu ? 0.0f : -INFINITY, relu == 6 ? 6.0f : INFINITY, log_gains ? grid.scale : 1.0f};
-        uint32_t *inside = masks ? masks + job * lanes : 0, *active = rectified ? inside + rows * chunks * lanes : 0;
-#define RUN(...) forward_chunk(x, y, rectified, inside, active, slope, begin, end, lanes, range, __VA_ARGS__)
-        if (rectified) slope ? RUN(1, 1, 1) : RUN(1, 0, 1);
-        else if (masks) slope ? RUN(1, 1, 0) : RUN(1, 0, 0);
-        else RUN(0, 0, 0);
+        const float scale = signs && signs[row] < 0 ? -grid.scale : grid.scale;
+        const Range range = {scale, rounding->qmin - grid.zero_point, rounding->qmax - grid.zero_point,
+                             log_gains ? scale : 1.0f};
+        if (ranges && job % chunks == 0) ranges[row] = range;
+        uint32_t *stopped = masks ? masks + job * lanes : 0, *inactive = rectified ? stopped + rows * chunks * lanes : 0;
+#define RUN(...) forward_chunk(pass, range, stopped, inactive, begin, end, __VA_ARGS__)
+        if (rectified) remainders ? RUN(1, 1, 1, 0) : factors ? RUN(1, 1, 0, 1) : RUN(1, 1, 0, 0);
+        else if (masks) remainders ? RUN(1, 0, 1, 0) : factors ? RUN(1, 0, 0, 1) : RUN(1, 0, 0, 0);
+        else factors ? RUN(0, 0, 0, 1) : RUN(0, 0, 0, 0);
         if (rounding->pairs == 1) bound_pairs(y + begin, end - begin, grid.scale, 1);
     }
     for (int64_t row = 0; rounding->pairs && rounding->pairs != 1 && row < rows; row++) { /* these may span two chunks */
@@ -145,38 +177,60 @@ void rows_forward(const float *x, float *y, float *rectified, uint32_t *masks, f
     }
 }
 
-INLINE void backward_chunk(const float *grad, const float *rectified_grad, const uint32_t *inside, const uint32_t *active,
-                           float *by_x, int64_t begin, int64_t end, int64_t lanes, const int both) {
+INLINE void backward_chunk(const float *grad, const float *rectified_grad, const uint32_t *stopped,
+                           const uint32_t *inactive, float *by_x, int64_t begin, int64_t end, int64_t lanes,
+                           const int both) {
     for (uint32_t bit = 1; begin < end; begin += lanes, bit <<= 1) {
         const int64_t count = MIN(lanes, end - begin);
 #pragma omp simd
         for (int64_t j = 0; j < count; j++) {
             const float incoming = grad[begin + j], other = both ? rectified_grad[begin + j] : 0.0f;
-            const float passed = inside[j] & bit ? incoming : 0.0f;
-            by_x[begin + j] = both ? passed + (active[j] & bit ? other : 0.0f) : passed;
+            const float passed = stopped[j] & bit ? 0.0f : incoming;
+            by_x[begin + j] = both ? passed + (inactive[j] & bit ? 0.0f : other) : passed;
         }
     }
 }
 
-/* `rectified_grad`, if given, is that of `rectified`.
-   Writes one partial sum of the scale's gradient for each chunk, so the total does not depend on the threads. */
-void rows_backward(const float *grad, const float *rectified_grad, const uint32_t *masks, const float *slope, float *by_x,
-                   float *sums, int64_t rows, int64_t columns, int64_t lanes, int64_t threads) {
+/* The gradient of a scale, in steps: from the `remainders`, or from `x` itself. */
+INLINE float by_scale(const float *grad, const int16_t *remainders, const float *x, Range range, int64_t begin, int64_t end) {
+    float sum = 0.0f;
+    if (remainders) {
+#pragma omp simd reduction(+ : sum)
+        for (int64_t i = begin; i < end; i++) {
+            const float kept = remainders[i], inside = kept * (1 / PER_STEP);
+            sum += grad[i] * (kept == CLIPPED ? range.high : kept == -CLIPPED ? range.low : inside);
+        }
+        return sum;
+    }
+#pragma omp simd reduction(+ : sum)
+    for (int64_t i = begin; i < end; i++) {
+        const float steps = x[i] / range.scale;
+        sum += grad[i] * (clamped(nearbyintf(steps), range.low, range.high) - (is_within(steps, range) ? steps : 0.0f));
+    }
+    return sum;
+}
+
+/* `rectified_grad`, if given, is that of `rectified`. `by_x` may be `grad`, which then is only touched where it stops.
+   `parts` has room for one partial sum for each chunk, so the `sums` do not depend on the threads. */
+void rows_backward(const float *grad, const float *rectified_grad, const uint32_t *masks, const int16_t *remainders,
+                   const float *x, const Range *ranges, float *by_x, float *parts, float *sums, int64_t rows,
+                   int64_t columns, int64_t lanes, int64_t threads) {
     const int64_t size = 32 * lanes, chunks = (columns + size - 1) / size;
 #pragma omp parallel for num_threads(threads) if (threads > 1)
     for (int64_t job = 0; job < rows * chunks; job++) {
         const int64_t row = job / chunks, begin = row * columns + job % chunks * size;
         const int64_t end = MIN(begin + size, (row + 1) * columns);
-        const uint32_t *inside = masks + job * lanes;
-        const uint32_t *active = inside + rows * chunks * lanes;
-        if (rectified_grad) backward_chunk(grad, rectified_grad, inside, active, by_x, begin, end, lanes, 1);
-        else backward_chunk(grad, 0, inside, 0, by_x, begin, end, lanes, 0);
-        if (slope) {
-            float sum = 0.0f;
-#pragma omp simd reduction(+ : sum)
-            for (int64_t i = begin; i < end; i++) sum += grad[i] * slope[i];
-            sums[job] = sum;
-        }
+        const uint32_t *stopped = masks + job * lanes, *inactive = stopped + rows * chunks * lanes;
+        if (ranges) parts[job] = by_scale(grad, remainders, x, ranges[row], begin, end);
+        uint32_t changes = by_x != grad;
+        for (int64_t j = 0; j < lanes; j++) changes |= stopped[j];
+        if (rectified_grad) backward_chunk(grad, rectified_grad, stopped, inactive, by_x, begin, end, lanes, 1);
+        else if (changes) backward_chunk(grad, 0, stopped, 0, by_x, begin, end, lanes, 0);
+    }
+    for (int64_t row = 0; ranges && row < rows; row++) {
+        double sum = 0;
+        for (int64_t chunk = 0; chunk < chunks; chunk++) sum += parts[row * chunks + chunk];
+        sums[row] = sum * ranges[row].factor;
     }
 }
 
@@ -282,14 +336,20 @@ void groups_forward(const void *x, void *y, uint8_t *mask, float *slope, const f
     }
 }
 
+/* `by_x` may be `grad`, which then is only touched in the lines of memory where it stops. */
 void groups_backward(const void *grad, const uint8_t *mask, void *by_x, int64_t size, int64_t bytes, int64_t threads) {
-#define MASKED(TYPE)                                                  \
-    _Pragma("omp parallel for simd num_threads(threads)")             \
-    for (int64_t i = 0; i < size; i++) ((TYPE *)by_x)[i] = ((const TYPE *)grad)[i] & -(TYPE)mask[i]
-    if (bytes == 2) {
-        MASKED(uint16_t);
-    } else {
-        MASKED(uint32_t);
+    enum { LINE = 64 };
+#pragma omp parallel for num_threads(threads) if (threads > 1)
+    for (int64_t begin = 0; begin < size; begin += LINE) {
+        const int64_t end = MIN(begin + LINE, size);
+        if (by_x == grad && !memchr(mask + begin, 0, end - begin)) continue;
+#define MASKED(TYPE) \
+    _Pragma("omp simd") for (int64_t i = begin; i < end; i++) ((TYPE *)by_x)[i] = ((const TYPE *)grad)[i] & -(TYPE)mask[i]
+        if (bytes == 2) {
+            MASKED(uint16_t);
+        } else {
+            MASKED(uint32_t);
+        }
     }
 }
 

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from qat_harness.kernels.base import GIVEN, Cast, Gradients, Saved, plain_backward
+from qat_harness.kernels.cast import GIVEN, Cast
+from qat_harness.kernels.saved import Gradients, Saved, plain_backward
 from qat_harness.numerics.grid import SLACK, Grid, codes, values
 
 
@@ -27,10 +28,16 @@ class Reference:
     """For integers under scales that broadcast. Its masks are booleans, stacked with those of `rectified`."""
 
     def serves(self, x: Tensor, cast: Cast, relu: int = 0) -> bool:
-        return cast.rounding.is_plain and cast.rounding.scaling == GIVEN and cast.block is None
+        return cast.rounding.is_plain and cast.rounding.scaling == GIVEN and cast.block is None and cast.only_rounds
 
     def forward(
-        self, x: Tensor, cast: Cast, relu: int = 0, for_backward: bool = False, rectified: Tensor | None = None
+        self,
+        x: Tensor,
+        cast: Cast,
+        relu: int = 0,
+        for_backward: bool = False,
+        rectified: Tensor | None = None,
+        spends: bool = False,
     ) -> tuple[Tensor, Saved | None]:
         assert cast.first is not None
         grid, dtype = Grid(cast.first, cast.second, *cast.rounding[:2]), x.dtype
@@ -50,8 +57,10 @@ class Reference:
             if rectified is not None:
                 masks = torch.cat([masks, active[None]])
                 rectified.copy_(activated)
-        return y.to(dtype), Saved(masks, slope, y.stride(), grid.scale.shape)
+        return y.to(dtype), Saved(masks, slope, None, y.stride(), grid.scale.shape)
 
-    def backward(self, grad: Tensor, saved: Saved, rectified_grad: Tensor | None = None) -> Gradients:
+    def backward(
+        self, grad: Tensor, saved: Saved, rectified_grad: Tensor | None = None, spends: bool = False
+    ) -> Gradients:
         assert saved.masks is not None
         return plain_backward(grad, list(saved.masks), saved, rectified_grad)

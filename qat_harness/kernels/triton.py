@@ -9,13 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qat_harness.kernels.base import Cast, Gradients, Groups, Rounding, Saved, laid_out, plain_backward
+from qat_harness.kernels.cast import GRIDS, MASKS, NOTHING, REMAINDERS, SLOPE, Cast, Groups, Rounding
 from qat_harness.kernels.operators import operator
+from qat_harness.kernels.saved import Gradients, Saved, all_laid_out, plain_backward
 from qat_harness.numerics.native import fall_back, is_untraced
 
 _TILE = 2048  # elements
 _LONGEST_FITTED = 2**15  # a group that finds its own range is one tile
 _DTYPES = torch.float32, torch.bfloat16, torch.float16
+_SLOPES = {REMAINDERS: torch.int16, SLOPE: torch.float32}
 _IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
@@ -26,7 +28,7 @@ def code() -> ModuleType | None:
         from qat_harness.kernels import triton_code
 
         x = torch.zeros(1, device="cpu" if _IS_INTERPRETED else "cuda", dtype=torch.float32)
-        _launch(triton_code.backward, x, 1, *(x, None, x.byte(), None, x.clone(), None, 1, 1, 1))
+        _launch(triton_code.backward, x, 1, *(x, None, x.byte(), None, None, x.clone(), None, 1, 1, 1))
     except Exception as error:  # its errors share no base
         fall_back("Triton", f"{type(error).__name__}: {error}")
         return None
@@ -54,25 +56,29 @@ def _forward(
     first: Tensor | None,
     second: Tensor | None,
     log_gain: Tensor | None,
+    signs: Tensor | None,
+    factors: Tensor | None,
     numbers: list[int],
     run: int,
     count: int,
     relu: int,
-    masked: bool,
-    learned_shape: list[int] | None,
-) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
-    """The output, the masks, the slope, and zeros for the scales' gradient."""
-    y, masks = torch.empty_like(x), torch.empty_like(x, dtype=torch.uint8) if masked else None
-    slope = None if learned_shape is None else torch.empty_like(x, dtype=torch.float32)
-    sums = None if learned_shape is None else x.new_empty(learned_shape, dtype=torch.float32)
+    saves: int,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+    """The output, the masks, the slope, the grids, and zeros for the scales' gradient."""
+    y, masks = torch.empty_like(x), torch.empty_like(x, dtype=torch.uint8) if saves >= MASKS else None
+    slope = torch.empty_like(x, dtype=_SLOPES[saves]) if saves in _SLOPES else None
+    grids = x.new_empty((count, 4), dtype=torch.float32) if saves in (GRIDS, REMAINDERS) else None
+    sums = x.new_empty(count, dtype=torch.float32) if saves > MASKS else None
     if not x.is_meta and (kernels := code()) is not None:
         rounding = Rounding.of(numbers)
-        tensors = x, y, rectified, masks, slope, sums, first, second, log_gain, _levels(rounding.levels, x.device)
+        given = first, second, log_gain, signs, factors, _levels(rounding.levels, x.device)
+        sizes = x.numel() // run, run, count, *Groups.of_factors(x, factors)
         ends = rounding.qmin, rounding.qmax, rounding.margin, 2**rounding.least_exponent, 2**-rounding.mantissa_bits
         switches = {"scaling": rounding.scaling, "fits": rounding.fits, "relu": relu, "pairs": rounding.pairs}
         switches |= {"has_margin": rounding.margin > 0, "has_floats": rounding.mantissa_bits > 0}
-        _launch(kernels.forward, x, run, *tensors, x.numel() // run, run, count, *map(float, ends), **switches)
-    return y, masks, slope, sums
+        tensors = x, y, rectified, masks, slope, grids, sums, *given
+        _launch(kernels.forward, x, run, *tensors, *sizes, *map(float, ends), **switches)
+    return y, masks, slope, grids, sums
 
 
 def _backward(
@@ -80,25 +86,27 @@ def _backward(
     rectified_grad: Tensor | None,
     masks: Tensor,
     slope: Tensor | None,
+    grids: Tensor | None,
     sums: Tensor | None,
     run: int,
     count: int,
 ) -> Tensor:
     by_x = torch.empty_like(grad)
     if not grad.is_meta and (kernels := code()) is not None:
-        tensors = grad, rectified_grad, masks, slope, by_x, sums
+        tensors = grad, rectified_grad, masks, slope, grids, by_x, sums
         _launch(kernels.backward, grad, run, *tensors, grad.numel() // run, run, count)
     return by_x
 
 
 _FORWARD = operator(
-    "triton_forward(Tensor x, Tensor(a!)? rectified, Tensor? first, Tensor? second, Tensor? log_gain, int[] rounding, "
-    "int run, int count, int relu, bool masked, int[]? learned_shape) -> (Tensor, Tensor?, Tensor?, Tensor?)",
+    "triton_forward(Tensor x, Tensor(a!)? rectified, Tensor? first, Tensor? second, Tensor? log_gain, Tensor? signs, "
+    "Tensor? factors, int[] rounding, int run, int count, int relu, int saves) "
+    "-> (Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
     _forward,
 )
 _BACKWARD = operator(
-    "triton_backward(Tensor grad, Tensor? rectified_grad, Tensor masks, Tensor? slope, Tensor(a!)? sums, int run, "
-    "int count) -> Tensor",
+    "triton_backward(Tensor grad, Tensor? rectified_grad, Tensor masks, Tensor? slope, Tensor? grids, "
+    "Tensor(a!)? sums, int run, int count) -> Tensor",
     _backward,
 )
 
@@ -116,27 +124,37 @@ class Triton:
         return not (cast.rounding.fits and groups.run > _LONGEST_FITTED) and code() is not None
 
     def forward(
-        self, x: Tensor, cast: Cast, relu: int = 0, for_backward: bool = False, rectified: Tensor | None = None
+        self,
+        x: Tensor,
+        cast: Cast,
+        relu: int = 0,
+        for_backward: bool = False,
+        rectified: Tensor | None = None,
+        spends: bool = False,
     ) -> tuple[Tensor, Saved | None]:
-        groups, learned = Groups.of(x, cast), cast.learned if for_backward else None
+        groups, learned, saves = Groups.of(x, cast), cast.learned, cast.saves(x, relu) if for_backward else NOTHING
         assert groups is not None
-        shape, masked = None if learned is None else learned.shape, for_backward and cast.rounding.clips
-        y, masks, slope, sums = _FORWARD(
-            x, rectified, *cast[1:4], cast.rounding.numbers(), *groups, int(relu), masked, shape
+        y, masks, slope, grids, sums = _FORWARD(
+            x, rectified, *cast.tensors, cast.rounding.numbers(), *groups, int(relu), saves
         )
-        return y, Saved(masks, slope, y.stride(), shape, groups, [sums]) if for_backward else None
+        if not for_backward:
+            return y, None
+        shape = None if learned is None else learned.shape
+        return y, Saved(masks, x if saves == GRIDS else slope, grids, y.stride(), shape, groups, [sums])
 
-    def backward(self, grad: Tensor, saved: Saved, rectified_grad: Tensor | None = None) -> Gradients:
-        masks, slope, strides, shape, groups, spare = saved
+    def backward(
+        self, grad: Tensor, saved: Saved, rectified_grad: Tensor | None = None, spends: bool = False
+    ) -> Gradients:
+        masks, slope, grids, strides, shape, groups, spare = saved
         if masks is None or groups is None:
             return grad, None
         is_ordered = slope is not None and torch.are_deterministic_algorithms_enabled()
-        if torch.is_grad_enabled() or grad.is_sparse or not _is_served(grad) or is_ordered:
+        if torch.is_grad_enabled() or not _is_served(grad) or is_ordered:
             return plain_backward(grad, [masks & 1 != 0, masks & 2 != 0], saved, rectified_grad)
-        sums = None if slope is None or shape is None else spare.pop() if spare else slope.new_zeros(shape)
-        if rectified_grad is not None:
-            rectified_grad = laid_out(rectified_grad, strides)
-        return _BACKWARD(laid_out(grad, strides), rectified_grad, masks, slope, sums, *groups), sums
+        sums = (
+            None if shape is None else spare.pop().view(shape) if spare else grad.new_zeros(shape, dtype=torch.float32)
+        )
+        return _BACKWARD(*all_laid_out(strides, grad, rectified_grad, masks, slope), grids, sums, *groups), sums
 
 
 def histogram(rows: Tensor, widths: Tensor, bins: int) -> Tensor | None:

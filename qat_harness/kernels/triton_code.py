@@ -6,13 +6,14 @@ Every division is `div_rn`, since Triton's `/` is approximate, and they are laun
 import triton
 import triton.language as tl
 
-from qat_harness.kernels import base
+from qat_harness.kernels import cast, saved
 from qat_harness.numerics import pairs as bound
 
-GIVEN, SYMMETRIC, AFFINE = tl.constexpr(base.GIVEN), tl.constexpr(base.SYMMETRIC), tl.constexpr(base.AFFINE)
-SIGNED_HALF, NEAREST_POWER = tl.constexpr(base.SIGNED_HALF), tl.constexpr(base.NEAREST_POWER)
-FP8_SHARE, SLACK = tl.constexpr(base.FP8_SHARE), tl.constexpr(1 + 2**-21)
+GIVEN, SYMMETRIC, AFFINE = tl.constexpr(cast.GIVEN), tl.constexpr(cast.SYMMETRIC), tl.constexpr(cast.AFFINE)
+SIGNED_HALF, NEAREST_POWER = tl.constexpr(cast.SIGNED_HALF), tl.constexpr(cast.NEAREST_POWER)
+FP8_SHARE, SLACK = tl.constexpr(cast.FP8_SHARE), tl.constexpr(1 + 2**-21)
 LARGEST_PAIR = tl.constexpr(float(bound.LARGEST_PAIR))
+PER_STEP, CLIPPED = tl.constexpr(float(saved.PER_STEP)), tl.constexpr(float(saved.CLIPPED))
 
 
 @triton.jit
@@ -94,14 +95,19 @@ def forward(
     rectified,
     masks,
     slope,
+    grids,
     sums,
     first,
     second,
     log_gains,
+    signs,
+    factors,
     levels,
     groups,
     run,
     count,
+    factor_run,
+    factor_count,
     qmin,
     qmax,
     margin,
@@ -137,8 +143,14 @@ def forward(
     if log_gains is not None:
         gain = tl.exp(tl.load(log_gains + at).to(tl.float64)).to(tl.float32)
     scale, zero_point = _grid(upper, lower, gain, whole, qmin, qmax, scaling)
+    if signs is not None:
+        scale = tl.where(tl.load(signs + at) < 0, -scale, scale)
+    stretched = value
+    if factors is not None:
+        factor = tl.load(factors + offsets // factor_run % factor_count)
+        stretched = value * factor
 
-    steps, low, high = _over(value, scale), qmin - zero_point, qmax - zero_point
+    steps, low, high = _over(stretched, scale), qmin - zero_point, qmax - zero_point
     if levels is not None:
         place, code = 2.0 * steps + 256.0, tl.zeros_like(steps) + tl.load(levels)
         for k in tl.static_range(1, 16):
@@ -157,7 +169,10 @@ def forward(
         excess = code + other - _clamped(code + other, -LARGEST_PAIR, LARGEST_PAIR)
         is_larger = (code * excess > other * excess) | ((code == other) & is_first)
         bounded = tl.where(is_larger, code - excess, code)
-    _store(y + offsets, bounded * scale, is_real)
+    rounded = bounded * scale
+    if factors is not None:
+        rounded = _over(rounded, factor)
+    _store(y + offsets, rounded, is_real)
 
     if rectified is not None:
         _store(rectified + offsets, value, is_real)
@@ -165,17 +180,40 @@ def forward(
         slack = 1.0 if has_margin else SLACK
         within = (steps >= low * slack - margin) & (steps <= high * slack + margin)
         tl.store(masks + offsets, (within & passes).to(tl.uint8) + 2 * passes.to(tl.uint8), is_real)
-        if slope is not None:
-            moved = code - tl.where(within, steps, 0.0)
-            if log_gains is not None:
-                moved = moved * scale
-            tl.store(slope + offsets, moved, is_real)
+        if sums is not None:
             tl.store(sums + group, zeros, group < count)
+            moved, per_step = code - tl.where(within, steps, 0.0), zeros + 1.0
+            if log_gains is not None:
+                per_step = scale
+            if grids is None:
+                tl.store(slope + offsets, moved * per_step, is_real)
+            else:
+                tl.store(grids + 4 * group, scale, group < count)
+                tl.store(grids + 4 * group + 1, low, group < count)
+                tl.store(grids + 4 * group + 2, high, group < count)
+                tl.store(grids + 4 * group + 3, per_step, group < count)
+                if slope is not None:
+                    remainder = tl.where(within, _whole(moved * PER_STEP), tl.where(steps > high, CLIPPED, -CLIPPED))
+                    tl.store(slope + offsets, remainder.to(tl.int16), is_real)
+
+
+@triton.jit
+def _derivative(kept, grid):
+    """From remainders, or from the tensor itself."""
+    low, high = tl.load(grid + 1), tl.load(grid + 2)
+    if kept.dtype == tl.int16:
+        remainder = kept.to(tl.float32)
+        moved = tl.where(remainder == CLIPPED, high, tl.where(remainder == -CLIPPED, low, remainder * (1 / PER_STEP)))
+    else:
+        steps = _over(kept.to(tl.float32), tl.load(grid))
+        within = (steps >= low * SLACK) & (steps <= high * SLACK)
+        moved = _whole(_clamped(steps, low, high)) - tl.where(within, steps, 0.0)
+    return moved * tl.load(grid + 3)
 
 
 @triton.jit
 def backward(
-    grad, rectified_grad, masks, slope, by_x, sums, groups, run, count, rows: tl.constexpr, columns: tl.constexpr
+    grad, rectified_grad, masks, slope, grids, by_x, sums, groups, run, count, rows: tl.constexpr, columns: tl.constexpr
 ):
     group, offsets, is_real = _tile(groups, run, rows, columns)
     incoming, bits = tl.load(grad + offsets, is_real, 0.0).to(tl.float32), tl.load(masks + offsets, is_real, 0)
@@ -184,7 +222,10 @@ def backward(
         passed += tl.where((bits & 2) != 0, tl.load(rectified_grad + offsets, is_real, 0.0).to(tl.float32), 0.0)
     _store(by_x + offsets, passed, is_real)
     if slope is not None:
-        total = tl.sum(incoming * tl.load(slope + offsets, is_real, 0.0), 1)[:, None]
+        moved = tl.load(slope + offsets, is_real, 0)
+        if grids is not None:
+            moved = _derivative(moved, grids + 4 * (group % count))
+        total = tl.sum(incoming * moved, 1)[:, None]
         tl.atomic_add(sums + group % count, total, group < groups, sem="relaxed")
 
 

@@ -51,23 +51,28 @@ def has_output_scales(spec: QuantSpec) -> bool:
     return spec.axis == 0 or spec.block_size is not None
 
 
-def _absorbs_gain(spec: QuantSpec) -> bool:
+def absorbs_gain(spec: QuantSpec) -> bool:
     """Whether each output channel's scales can be multiplied by any number."""
     return has_output_scales(spec) and not spec.power_of_two
 
 
+def changes_codes(spec: QuantSpec) -> bool:
+    """Whether folding a BatchNorm can: by its gain, or by the sign of that where the codes are not symmetric."""
+    return not (absorbs_gain(spec) and spec.symmetric and spec.narrow_range and not spec.unsigned)
+
+
 def simulated_gain(norm: BatchNorm | None, spec: QuantSpec) -> Tensor | None:
     """The part of the BatchNorm's gain that changes the codes, which training must therefore apply before rounding."""
-    if norm is None or (_absorbs_gain(spec) and spec.symmetric and spec.narrow_range and not spec.unsigned):
+    if norm is None or not changes_codes(spec):
         return None
     gain = gain_of(norm)
     sign = torch.where(gain < 0, -1.0, 1.0)
-    return sign if _absorbs_gain(spec) else sign * gain.abs().clamp_min(SMALLEST_GAIN)
+    return sign if absorbs_gain(spec) else sign * gain.abs().clamp_min(SMALLEST_GAIN)
 
 
 def folded_scale(norm: BatchNorm | None, spec: QuantSpec, scale: Tensor) -> Tensor:
     """A weight's scales, with the part of the BatchNorm's gain that leaves the codes as they are."""
-    if norm is None or not _absorbs_gain(spec):
+    if norm is None or not absorbs_gain(spec):
         return scale
     return scale * per_output(gain_of(norm).abs().clamp_min(SMALLEST_GAIN), scale)
 

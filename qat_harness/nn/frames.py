@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.compiler import assume_constant_result
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode, _push_mode
 
 from qat_harness.errors import HarnessWarning
 
@@ -66,6 +66,8 @@ def operands(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
 
 def is_counted(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Arithmetic on indices and shapes is not counted: it often differs between eager runs and export."""
+    if args and isinstance(args[0], Tensor) and args[0].is_floating_point():  # nearly always, and quick to see
+        return True
     return any(tensor.is_floating_point() for tensor in operands(args, kwargs))
 
 
@@ -100,7 +102,7 @@ class _Intercept(TorchFunctionMode):
     def __torch_function__(self, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         handlers = _current.handlers
-        if not (handlers or _current.in_folded_norm):  # most calls are a quantizer's, inside a layer's frame
+        if not (handlers or _current.in_folded_norm):
             return func(*args, **kwargs)
         op = op_name(func)
         if op == "batch_norm" and _current.in_folded_norm:
@@ -113,11 +115,24 @@ class _Intercept(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+def _unwatched(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Leaves the mode for a while, in which even a look at a tensor's shape is a Python call."""
+    if torch.compiler.is_compiling() or type(_get_current_function_mode()) is not _Intercept:
+        return function(*args, **kwargs)
+    mode, _current.intercepting = _pop_mode(), False
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _push_mode(mode)
+
+
 def in_frame(handlers: Handlers, function: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Calls `function` in a frame of its own. With no handlers, that only hides its calls from the outer frame."""
     outer = _current.handlers, _current.counts, _current.is_open, _current.intercepting
     _current.handlers, _current.counts, _current.is_open = handlers, {}, True
     try:
+        if not handlers and _current.intercepting and not _current.in_folded_norm:
+            return _unwatched(function, args, kwargs)
         if not handlers or _current.intercepting:
             return function(*args, **kwargs)
         _current.intercepting = True

@@ -7,11 +7,12 @@ from torch import Tensor, nn
 
 from qat_harness.nn.attention import attention_call
 from qat_harness.nn.frames import Function, WrappedForward, in_frame, is_in_place, op_name, operands
-from qat_harness.nn.quantizer import TensorQuantizer
+from qat_harness.nn.quantizer import TensorQuantizer, spent_on
 from qat_harness.nn.simulation import QuantizedLayer
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+_MAKE_NEW_TENSORS = "batch_norm", "add"  # and keep no result for their gradients
 
 
 def take(names: tuple[str, ...], args: Args, kwargs: Kwargs) -> tuple[list[Any], Args, Kwargs]:
@@ -79,11 +80,11 @@ def _replaced(item: Any, tensors: Iterator[Tensor]) -> Any:
 
 def relu_kind(func: Function, args: Args, kwargs: Kwargs) -> int:
     """1 for a ReLU, 6 for a ReLU6, and 0 for any other call."""
-    (_, *bounds), _, _ = take(("input", "min_val", "max_val"), args, kwargs)
     op = op_name(func)
-    if op == "relu6" or (op == "hardtanh" and bounds == [0, 6]):
-        return 6
-    return int(op == "relu")
+    if op == "hardtanh":
+        (_, *bounds), _, _ = take(("input", "min_val", "max_val"), args, kwargs)
+        return 6 if bounds == [0, 6] else 0
+    return 6 if op == "relu6" else int(op == "relu")
 
 
 class ReluCall:
@@ -99,9 +100,9 @@ class ReluCall:
     def __call__(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
         quantizer, x = getattr(self.holder, self.slot), operands(args, kwargs)[0]
         if not self.needs_float:
-            return quantizer(x, relu=True)
+            return spent_on(quantizer, x, relu=True) if is_in_place(func, kwargs) else quantizer(x, relu=True)
         y = None
-        if type(quantizer) is TensorQuantizer and (relu := relu_kind(func, args, kwargs)):
+        if type(quantizer).forward is TensorQuantizer.forward and (relu := relu_kind(func, args, kwargs)):
             y = quantizer.rectify(x, relu, is_in_place(func, kwargs))
         if y is None:
             y = func(*args, **kwargs)
@@ -115,8 +116,8 @@ class OperationCall:
         self.holder, self.inputs, self.output = holder, inputs, output
 
     def __call__(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
-        given = operands(args, kwargs)
-        if len(given) == len(self.inputs):  # another branch of the forward may make another call here
+        given = operands(args, kwargs) if self.inputs else []
+        if given and len(given) == len(self.inputs):  # another branch of the forward may make another call here
             quantized = [
                 getattr(self.holder, slot)(x) if slot and x.is_floating_point() else x
                 for slot, x in zip(self.inputs, given, strict=True)
@@ -127,7 +128,11 @@ class OperationCall:
             args = tuple(_replaced(item, tensors) for item in args)
             kwargs = {key: _replaced(item, tensors) for key, item in kwargs.items()}
         y = func(*args, **kwargs)
-        return y if self.output is None else getattr(self.holder, self.output)(y)
+        if self.output is None:
+            return y
+        quantizer = getattr(self.holder, self.output)
+        is_new = op_name(func) in _MAKE_NEW_TENSORS and not is_in_place(func, kwargs)
+        return spent_on(quantizer, y) if is_new else quantizer(y)
 
 
 class QuantizedForward(WrappedForward):

@@ -1,18 +1,18 @@
 """The stateful quantizer: a spec plus the range that calibration or training found."""
 
 import warnings
-from typing import NoReturn
+from typing import NoReturn, TypeGuard
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from qat_harness.errors import CalibrationError, ConfigError, HarnessWarning
 from qat_harness.formats.base import Codec, codec_for
 from qat_harness.formats.integer import PairedInteger
 from qat_harness.kernels.autograd import rectify_and_quantize
-from qat_harness.kernels.base import Cast
+from qat_harness.kernels.cast import Cast
 from qat_harness.nn.memo import Memo, can_remember
-from qat_harness.nn.range_state import RangeState
+from qat_harness.nn.range_state import Facts, RangeState
 from qat_harness.numerics import pieces
 from qat_harness.numerics.granularity import Granularity, as_stored, channels_first
 from qat_harness.numerics.grid import Grid, grid_for, learned_gain, straight_through, with_exact_ties
@@ -187,11 +187,12 @@ class TensorQuantizer(RangeState):
         if not (can_remember() and torch.is_grad_enabled() and x.requires_grad) or self.switched_off:
             return None
         facts = self.facts
-        is_fixed = facts.calibrated and not (self.spec.moving_average or facts.follows)
-        only_rounds = not facts.equalizes and self.pre_quant_scale is None
-        if not (is_fixed and only_rounds and self.spec.uniform and self.spec.static_per_tensor):
+        if not (self._is_fixed(facts) and self.spec.uniform and self.spec.static_per_tensor):
             return None
-        if (both := rectify_and_quantize(x, self._cast() or Cast.of(self.grid()), relu, in_place)) is None:
+        cast = self._cast() or Cast.of(self.grid())
+        if facts.equalizes:
+            cast = cast._replace(factors=self.equalizer(x))
+        if self.pre_quant_scale is not None or (both := rectify_and_quantize(x, cast, relu, in_place)) is None:
             return None
         rectified, y = both
         self._prerounded.set(rectified, y)
@@ -204,19 +205,24 @@ class TensorQuantizer(RangeState):
             return y
         return x if self._outputs.get(x) else None
 
+    def _is_fixed(self, facts: Facts) -> bool:
+        """Whether it has a range, which this call leaves as it is."""
+        return facts.calibrated and not (self.training and (facts.follows or self.spec.moving_average is not None))
+
     def _cast(self) -> Cast | None:
         buffers = self._buffers  # which are quicker to reach than as attributes
         return self.codec.cast(buffers["_amin"], buffers["_amax"], self._parameters["log_gain"])  # type: ignore[arg-type]
 
-    def _rounded(self, x: Tensor, relu: bool) -> Tensor:
-        """In one kernel if there is one for it. Else by the codec, which gives the same."""
-        restores_ties = self.restores_ties and not self.training
-        has_range = self.spec.dynamic or self.calibrated
-        cast = self._cast() if has_range and not restores_ties and is_untraced(x) else None
-        if cast is not None and (y := self.codec.in_one_kernel(x, cast, relu)) is not None:
-            return y
+    def _in_one_kernel(self, x: Tensor, relu: bool, spends: bool = False, **more: Tensor) -> Tensor | None:
+        """For a quantizer that has a range, or needs none. `more` are fields of a `Cast`."""
+        if (self.restores_ties and not self.training) or not is_untraced(x) or (cast := self._cast()) is None:
+            return None
+        return self.codec.in_one_kernel(x, cast._replace(**more) if more else cast, relu, spends)  # type: ignore[arg-type]
+
+    def _by_the_codec(self, x: Tensor, relu: bool) -> Tensor:
+        _warn_in_onnx_export()
         grid = self.grid(x)
-        if restores_ties:
+        if self.restores_ties and not self.training:
             x = with_exact_ties(x, grid.scale)
         is_large_weight = self.layout is not None and x.numel() > pieces.ELEMENTS and self.axis != 1 and x.is_cpu
         trains = torch.is_grad_enabled() and (x.requires_grad or grid.scale.requires_grad)
@@ -228,27 +234,44 @@ class TensorQuantizer(RangeState):
                 y[rows] = self.codec.fake_quantize(x[rows], pieces.grid_of_rows(grid, rows))
         return y
 
+    def _in_steps(self, x: Tensor, relu: bool, spends: bool, facts: Facts) -> Tensor:
+        arranged = self.arranged(self.equalized(x) if facts.equalizes else x)
+        if relu and self.spec.dynamic:  # its range is that of the ReLU's result
+            arranged, relu = arranged.relu(), False
+        if facts.calibrated and not self._is_fixed(facts):
+            self._follow(arranged.relu() if relu else arranged)
+        y = self._in_one_kernel(arranged, relu, spends) if facts.calibrated or self.spec.dynamic else None
+        y = self.restored(self._by_the_codec(arranged, relu) if y is None else y)
+        return self.unequalized(y).to(x.dtype) if facts.equalizes else y
+
     def forward(self, x: Tensor, relu: bool = False) -> Tensor:
         """Quantizes `x`, or `relu(x)`. Its own unchanged output passes untouched, so a shared edge is done once."""
+        return self._quantized(x, relu, spends=False)
+
+    def _quantized(self, x: Tensor, relu: bool, spends: bool) -> Tensor:
         x = self.prepared(x)
         if not self.enabled or self.switched_off or x.numel() == 0:
             return x.relu() if relu else x
-        _warn_in_onnx_export()
         facts = self.facts  # first, as a range that has changed makes it forget its outputs
         remembers = self.layout is None and can_remember()
         if remembers and not relu and (known := self._known_output(x)) is not None:
             return known
-        arranged = self.arranged(self.equalized(x) if facts.equalizes else x)
-        if relu and self.spec.dynamic:  # its range is that of the ReLU's result
-            arranged, relu = arranged.relu(), False
-        if self.training and facts.calibrated and (facts.follows or self.spec.moving_average is not None):
-            self._follow(arranged.relu() if relu else arranged)
-        y = self.restored(self._rounded(arranged, relu))
-        if facts.equalizes:
-            y = self.unequalized(y).to(x.dtype)
+        y = None
+        if facts.equalizes and self.layout is None and self._is_fixed(facts):
+            y = self._in_one_kernel(x, relu, spends, factors=self.equalizer(x))
+        if y is None:
+            y = self._in_steps(x, relu, spends, facts)
         if remembers:
             self._outputs.set(y, True)
         return y
+
+    def mirrored(self, weight: Tensor, signs: Tensor) -> Tensor | None:
+        """As if the output channels were negated where `signs` is negative, and back. None if no kernel does that."""
+        facts = self.facts
+        if not self._is_fixed(facts) or facts.equalizes or self.pre_quant_scale is not None:
+            return None
+        y = None if self.spec.block_size else self._in_one_kernel(self.arranged(weight), False, signs=signs.detach())
+        return None if y is None else self.restored(y)
 
     def _replicate_for_data_parallel(self) -> NoReturn:
         raise ConfigError(
@@ -269,3 +292,18 @@ class TensorQuantizer(RangeState):
         if self.spec.power_of_two:
             described += ", power of two"
         return f"{described}, equalized" if self.equalizes else described
+
+
+def can_be_bypassed(quantizer: nn.Module) -> TypeGuard[TensorQuantizer]:
+    """Whether a call of it would run `TensorQuantizer.forward` and nothing else, such as a hook."""
+    if not can_remember() or torch.jit.is_tracing() or type(quantizer).forward is not TensorQuantizer.forward:
+        return False
+    own = quantizer._forward_hooks or quantizer._forward_pre_hooks or quantizer._backward_hooks
+    return not (own or nn.modules.module._global_forward_hooks or "forward" in quantizer.__dict__)
+
+
+def spent_on(quantizer: nn.Module, x: Tensor, relu: bool = False) -> Tensor:
+    """`quantizer(x)`, for a tensor that nothing else will read. Rounding it where it lies spares an allocation."""
+    if can_be_bypassed(quantizer):
+        return quantizer._quantized(x, relu, spends=True)
+    return quantizer(x, relu=True) if relu else quantizer(x)

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 class _Again(torch.autograd.Function):
@@ -20,7 +20,7 @@ class _Again(torch.autograd.Function):
 
 
 def _stand_in(tensor: Tensor) -> Tensor:
-    return tensor.detach().requires_grad_(tensor.requires_grad)
+    return nn.Parameter(tensor.detach(), tensor.requires_grad)
 
 
 class Kept:

@@ -9,10 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qat_harness.errors import ConfigError
+from qat_harness.kernels.autograd import spending_gradient
 from qat_harness.nn import folding
 from qat_harness.nn.folding import (
     SMALLEST_GAIN,
     BatchNorm,
+    absorbs_gain,
+    changes_codes,
     folded_bias,
     gain_of,
     is_foldable,
@@ -22,7 +25,7 @@ from qat_harness.nn.folding import (
 )
 from qat_harness.nn.frames import Function
 from qat_harness.nn.memo import can_remember
-from qat_harness.nn.quantizer import TensorQuantizer
+from qat_harness.nn.quantizer import TensorQuantizer, can_be_bypassed, spent_on
 from qat_harness.nn.reuse import Kept
 from qat_harness.numerics import paging
 from qat_harness.numerics.granularity import as_stored, channels_first
@@ -115,6 +118,12 @@ class Simulation:
             self.reused[name] = weight, self.quantized_weight(name, weight)
         return self.reused[name][1]
 
+    def _read_once(self, name: str, weight: Tensor) -> Tensor:
+        """`weight`, for one operation that makes a new tensor of its gradient."""
+        quantized = self.weight(name, weight)
+        is_ours = self.reused is None and quantized is not weight and can_be_bypassed(self.quantizer(name))
+        return spending_gradient(quantized) if is_ours else quantized
+
     def _kept_weight(self, name: str, weight: Tensor) -> Tensor:
         quantizer = self.quantizer(name)
         is_steady = _is_active(quantizer) and simulated_gain(self.batch_norm, quantizer.spec) is None
@@ -127,12 +136,16 @@ class Simulation:
 
     def quantized_weight(self, name: str, weight: Tensor) -> Tensor:
         quantizer = self.quantizer(name)
-        gain = simulated_gain(self.batch_norm, quantizer.spec) if _is_active(quantizer) else None
-        if gain is None:
+        norm = self.batch_norm if _is_active(quantizer) else None
+        if norm is None or not changes_codes(quantizer.spec):
             quantized = quantizer(weight)
             paging.release(weight)
             return quantized
-        layout = self.weights[name]
+        only_mirrors = norm.weight is not None and absorbs_gain(quantizer.spec) and can_be_bypassed(quantizer)
+        if only_mirrors and (mirrored := quantizer.mirrored(weight, norm.weight)) is not None:
+            return mirrored
+        layout, gain = self.weights[name], simulated_gain(norm, quantizer.spec)
+        assert gain is not None
         return scaled_outputs(quantizer(scaled_outputs(weight, layout, gain)), layout, 1 / gain).to(weight.dtype)
 
     def linear(
@@ -140,7 +153,7 @@ class Simulation:
     ) -> Tensor:
         """`rows` picks output channels of the weight and the bias."""
         x, bias = getattr(self.layer, input_slot)(x), self.deployed_bias(weight, bias)
-        weight = channels_first(self.weight(name, weight), self.weights[name])
+        weight = channels_first(self._read_once(name, weight), self.weights[name])
         if rows is not None:
             weight, bias = weight[rows], None if bias is None else bias[rows]
         if bias is not None and self.rounds_before_bias:
@@ -149,10 +162,10 @@ class Simulation:
 
     def conv(self, func: Function, x: Tensor, weight: Tensor, bias: Tensor | None, *args: Any, **kwargs: Any) -> Tensor:
         x, bias = self.layer.input_quantizer(x), self.deployed_bias(weight, bias)
-        return self.output(func(x, self.weight("weight", weight), bias, *args, **kwargs))
+        return self.output(func(x, self._read_once("weight", weight), bias, *args, **kwargs))
 
     def embedding(self, indices: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return F.embedding(indices, self.weight("weight", weight), *args, **kwargs)
+        return F.embedding(indices, self._read_once("weight", weight), *args, **kwargs)
 
     @property
     def rounds_before_bias(self) -> bool:
@@ -161,14 +174,15 @@ class Simulation:
 
     def output(self, y: Tensor) -> Tensor:
         quantizer = self.layer._modules.get("output_quantizer")
-        return y if quantizer is None else quantizer(y)
+        return y if quantizer is None else spent_on(quantizer, y)
 
     def deployed_bias(self, weight: Tensor, bias: Tensor | None) -> Tensor | None:
         """The bias, moved by as much as the deployed kernel's rounding to int32 will move it."""
-        norm, quantizer = self.batch_norm, self.layer.weight_quantizer
+        norm = self.batch_norm
         has_fixed_bias = bias is not None if norm is None else not uses_batch_statistics(norm)
         if not (self.integer_bias and has_fixed_bias):
             return bias
+        quantizer = self.layer.weight_quantizer
         if not (_is_active(quantizer) and _is_active(self.layer.input_quantizer)):
             return bias
         if not self.layer.input_quantizer.calibrated:  # so it was given no rows, as an idle expert is

@@ -7,7 +7,7 @@ import torch
 
 from qat_harness.formats.base import codec_for
 from qat_harness.kernels import KERNELS
-from qat_harness.kernels.base import Cast
+from qat_harness.kernels.cast import Cast
 from qat_harness.kernels.reference import differentiable
 from qat_harness.nn.quantizer import TensorQuantizer
 from qat_harness.numerics.grid import Grid

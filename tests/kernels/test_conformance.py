@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from qat_harness.kernels import KERNELS
-from qat_harness.kernels.base import Rounding
+from qat_harness.kernels.cast import REMAINDERS, Rounding
 from tests.kernels import conformance
 
 
@@ -94,12 +94,12 @@ def test_tritons_kernels_compile_with_exact_arithmetic(capability, monkeypatch, 
 def test_the_c_kernels_are_operators_that_torch_can_check():
     x, scale, operators = torch.randn(3, 40), torch.full((3, 1), 0.1), torch.ops.qat_harness
     rounding, checks = Rounding(-8, 7).numbers(), ("test_schema", "test_faketensor")
-    by_rows = x, torch.empty_like(x), scale, None, None, rounding, 3, 1, True, True
+    by_rows = x, None, torch.empty_like(x), scale, None, None, None, None, rounding, 1, REMAINDERS
     by_groups = x, scale, None, None, rounding, 40, 3, True, True
     for operator, arguments in (
         (operators.c_rows_forward, by_rows),
-        (operators.c_rows_backward, (x, x.clone(), *operators.c_rows_forward(*by_rows)[1:], [3, 1])),
+        (operators.c_rows_backward, (x, None, x.clone(), *operators.c_rows_forward(*by_rows)[1:], [3, 1])),
         (operators.c_groups_forward, by_groups),
-        (operators.c_groups_backward, (x, *operators.c_groups_forward(*by_groups)[1:], 40, [3, 1])),
+        (operators.c_groups_backward, (x, x.clone(), *operators.c_groups_forward(*by_groups)[1:], 40, [3, 1])),
     ):
         torch.library.opcheck(operator, arguments, test_utils=checks)

@@ -11,7 +11,7 @@ from torch import nn
 import qat_harness as qh
 from qat_harness.kernels import fused
 from qat_harness.kernels.autograd import fake_quantize, rectify_and_quantize
-from qat_harness.kernels.base import Cast
+from qat_harness.kernels.cast import Cast
 from qat_harness.numerics.grid import Grid
 from tests.helpers import Lambda, Residual, images, quantized
 
