@@ -4,17 +4,16 @@ import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Final, Literal, Self
 
-from omegaconf import OmegaConf
-from pydantic import Field, model_validator
+import yaml
 
 from qat_harness.errors import ConfigError, suggestion
 from qat_harness.files import shipped
 from qat_harness.formats import FORMATS
-from qat_harness.overrides import apply_override
-from qat_harness.settings import Settings, one_of
+from qat_harness.settings import Settings
 from qat_harness.targets import placing_targets, rules_of
+from qat_harness.values import Limits, Text, one_of
 
-NumBits = Annotated[int, Field(ge=2, le=16)]
+NumBits = Annotated[int, Limits(ge=2, le=16)]
 Calibrator = Literal["max", "percentile", "mse", "entropy", "tails"]
 FormatName = Annotated[str, one_of(FORMATS.keys)]
 TargetName = Annotated[str, one_of(placing_targets)]
@@ -28,9 +27,9 @@ class QuantSpec(Settings):
     enabled: bool = True
     format: FormatName = "int"
     num_bits: NumBits = 8
-    axis: Annotated[int, Field(ge=-5, le=4)] | None = None
+    axis: Annotated[int, Limits(ge=-5, le=4)] | None = None
     calibrator: Calibrator | None = None
-    percentile: float = Field(99.99, gt=0, le=100)
+    percentile: Annotated[float, Limits(gt=0, le=100)] = 99.99
     symmetric: bool | None = None
     unsigned: bool | None = None  # None: unsigned wherever the tensor cannot be negative
     narrow_range: bool = False
@@ -38,23 +37,21 @@ class QuantSpec(Settings):
     dynamic: bool = False
     block_size: int | None = None  # -1: one block spans all input channels
     learn_amax: bool = False
-    moving_average: Annotated[float, Field(gt=0, le=1)] | None = None  # each training batch's share in the range
+    moving_average: Annotated[float, Limits(gt=0, le=1)] | None = None  # each training batch's share in the range
     scale_type: Literal["float32", "bfloat16"] | None = None  # in which the runtime stores the scales
     # SmoothQuant's alpha, for the inputs of Linear layers.
-    smooth: Annotated[float, Field(ge=0, le=1)] | Literal["auto", "folded"] | None = None
+    smooth: Annotated[float, Limits(ge=0, le=1)] | Literal["auto", "folded"] | None = None
     equalize: bool | None = None  # stretches an activation's small channels, where that gains precision
     tune: bool | None = None  # fits a weight's range to its layer's inputs, if its rounding moves the output
 
-    @model_validator(mode="before")
     @classmethod
-    def _default_calibrator(cls, data: Any) -> Any:
+    def _as_typed(cls, data: dict[str, Any]) -> dict[str, Any]:
         """A learned range starts from the MSE optimum."""
-        if isinstance(data, Mapping) and data.get("calibrator") is None and data.get("learn_amax") is True:
-            return dict(data) | {"calibrator": "mse"}
+        if data.get("calibrator") is None and data.get("learn_amax") is True:
+            return data | {"calibrator": "mse"}
         return data
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check(self) -> None:
         if self.dynamic + self.learn_amax + (self.moving_average is not None) > 1:
             raise ValueError("a range can be only one of dynamic, learned (learn_amax) and a moving_average")
         if self.is_ggml and self.calibrator not in (None, "max", "mse"):
@@ -71,7 +68,6 @@ class QuantSpec(Settings):
             raise ValueError("tune needs a static integer range for each output channel: axis 0, and no block_size")
         if self.block_size is not None and self.block_size < 1 and self.block_size != -1:
             raise ValueError(f"block_size is {self.block_size}; it must be positive, -1 for whole rows, or null")
-        return self
 
     def overridden(self, changes: Mapping[str, Any], under: str = "") -> Self:
         """As a rule leaves it."""
@@ -180,17 +176,15 @@ class Rule(Settings):
     A `match` that fits no module may name operations, or quantizers, as `describe` prints them.
     """
 
-    match: str | None = Field(None, coerce_numbers_to_str=True)
+    match: Text | None = None
     type: str | None = None
     enabled: bool | None = None
     weight: dict[str, Any] = {}
     activation: dict[str, Any] = {}
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check(self) -> None:
         if (self.match is None) == (self.type is None):
             raise ValueError("a rule needs either `match` or `type`, as in {match: head, enabled: false}")
-        return self
 
     def __str__(self) -> str:
         return f"{{match: {self.match}}}" if self.type is None else f"{{type: {self.type}}}"
@@ -251,15 +245,12 @@ class QuantConfig(Settings):
     first_last_bits: NumBits | None = None  # the first and the last layer get at least so many integer bits
     target: TargetName = "onnxruntime"
     portable: bool = True  # bounds int8 weights so that no x86 kernel can saturate
-    weight: QuantSpec = Field(default_factory=QuantSpec)
-    activation: QuantSpec = Field(default_factory=QuantSpec)
+    weight: QuantSpec = QuantSpec()
+    activation: QuantSpec = QuantSpec()
     rules: tuple[Rule, ...] = ()
 
-    @model_validator(mode="before")
     @classmethod
-    def _fill_roles(cls, data: Any) -> Any:
-        if not isinstance(data, Mapping):
-            return data
+    def _as_typed(cls, data: dict[str, Any]) -> dict[str, Any]:
         filled = dict(data)
         for role, defaults in _ROLE_DEFAULTS.items():
             if isinstance(given := data.get(role, {}), Mapping):
@@ -268,8 +259,7 @@ class QuantConfig(Settings):
                     filled[role]["num_bits"] = data.get("num_bits", 8)
         return filled
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check(self) -> None:
         check_roles(self.weight, self.activation, self.target)
         if self.enabled and (objection := rules_of(self.target).objection_to_both(self.weight, self.activation)):
             raise ConfigError(objection)
@@ -290,7 +280,6 @@ class QuantConfig(Settings):
             raise ValueError(
                 "activation.equalize moves factors into the weights' scales: weight.power_of_two bars that"
             )
-        return self
 
     def _check_common_bits(self, uses: list[QuantSpec]) -> None:
         unset = QuantSpec().num_bits
@@ -333,8 +322,11 @@ class QuantConfig(Settings):
         presets = {path.stem: path for path in sorted((shipped("conf") / "quant").glob("*.yaml"))}
         if name.lower() not in presets:
             raise ConfigError(f"There is no preset {name!r}.{suggestion(name, presets)} Presets: {', '.join(presets)}.")
-        stored: Any = OmegaConf.load(presets[name.lower()])
-        data: Any = OmegaConf.merge(cls.defaults(), stored.get("quant", stored))  # some also hold a recipe for `qat`
-        for override in overrides:
-            apply_override(data, override, "quant")
-        return cls.parse(OmegaConf.to_container(data, resolve=True), "quant")
+        stored, data = yaml.safe_load(presets[name.lower()].read_bytes()), cls.defaults()
+        for key, value in stored.get("quant", stored).items():  # some also hold a recipe for `qat`
+            data[key] = data[key] | value if key in _ROLE_DEFAULTS else value
+        if overrides:
+            from qat_harness.overrides import overridden  # the core does not otherwise load Hydra
+
+            data = overridden(data, overrides, "quant")
+        return cls.parse(data, "quant")

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from qat_harness.errors import DataError
@@ -52,8 +52,14 @@ class ImageFormat:
         return (images - mean) / std
 
 
-Transform = Callable[[Image.Image], Tensor]  # a model's own, from an RGB image to `(channels, height, width)`
+Transform = Callable[[Any], Tensor]  # a model's own, from Pillow's RGB image to `(channels, height, width)`
 Preprocessing = ImageFormat | Transform
+
+
+def transformed(pixels: np.ndarray, transform: Transform) -> Tensor:
+    from PIL import Image  # which training on tensors does without
+
+    return transform(Image.fromarray(pixels))
 
 
 def signature(wanted: Preprocessing) -> ImageFormat | Tensor:
@@ -61,7 +67,7 @@ def signature(wanted: Preprocessing) -> ImageFormat | Tensor:
     if isinstance(wanted, ImageFormat):
         return wanted
     noise = torch.randint(256, (48, 64, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
-    return wanted(Image.fromarray(noise.numpy()))
+    return transformed(noise.numpy(), wanted)
 
 
 def balanced_order(labels: Tensor) -> Tensor:

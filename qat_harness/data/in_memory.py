@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from torch import Tensor
 
 from qat_harness.data import base
-from qat_harness.data.base import Data, ImageFormat, Preprocessing, Sampling, balanced_order, hold_out
+from qat_harness.data.base import Data, ImageFormat, Preprocessing, Sampling, balanced_order, hold_out, transformed
 
 _SHIFT = 2  # pixels
 
@@ -57,7 +56,7 @@ def shifted_and_flipped(pixels: Tensor, flip: bool) -> Tensor:
 def _prepared(pixels: Tensor, wanted: Preprocessing) -> Tensor:
     if not isinstance(wanted, ImageFormat):
         colours = pixels.expand(-1, 3, -1, -1).permute(0, 2, 3, 1).numpy()
-        return torch.stack([wanted(Image.fromarray(each)) for each in colours])
+        return torch.stack([transformed(each, wanted) for each in colours])
     pixels = pixels.float()
     if wanted.size is not None and pixels.shape[2:] != (wanted.size, wanted.size):
         pixels = F.interpolate(pixels, (wanted.size, wanted.size), mode="bilinear", antialias=True)

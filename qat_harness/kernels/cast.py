@@ -117,12 +117,16 @@ class Groups(NamedTuple):
                 return None
         if cast.only_rounds:
             return found
-        if cast.rounding.pairs or not cast.rounding.is_plain:
+        if not cast.rounding.is_plain:
             return None
         if (factors := cast.factors) is None:
             return found
         fits = 0 < factors.ndim <= x.ndim and _is_row(factors, x.shape[-factors.ndim], x)
-        return found if fits and factors.numel() == factors.shape[0] and cast.learned is None else None
+        return (
+            found
+            if fits and factors.numel() == factors.shape[0] and cast.learned is None and not cast.rounding.pairs
+            else None
+        )
 
     @classmethod
     def of_factors(cls, x: Tensor, factors: Tensor | None) -> "Groups":

@@ -2,9 +2,8 @@
 
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import Field, create_model
-
 from qat_harness.settings import Settings
+from qat_harness.values import Limits
 
 
 class Row(NamedTuple):
@@ -19,10 +18,11 @@ METHODS = {
     "awq": Row("awq:Awq", (bool, False)),
     "ranges": Row("ranges.method:Ranges"),
     "gptq": Row("gptq:Gptq", (bool, False)),
-    "blockwise": Row("blockwise:Blockwise", (Annotated[int, Field(ge=0)], 0)),  # steps for each section
-    "adaround": Row("adaround:AdaRound", (Annotated[int, Field(ge=0)], 0)),  # steps for each layer
+    "blockwise": Row("blockwise:Blockwise", (Annotated[int, Limits(ge=0)], 0)),  # steps for each section
+    "adaround": Row("adaround:AdaRound", (Annotated[int, Limits(ge=0)], 0)),  # steps for each layer
     "bias_correction": Row("bias_correction:BiasCorrection", (bool, False)),
 }
 
 _KEYS: dict[str, Any] = {name: row.key for name, row in METHODS.items() if row.key is not None}
-MethodKeys: Any = create_model("MethodKeys", __base__=Settings, **_KEYS)
+_TYPES = {"__annotations__": {name: kind for name, (kind, _) in _KEYS.items()}}
+MethodKeys: Any = type("MethodKeys", (Settings,), _TYPES | {name: default for name, (_, default) in _KEYS.items()})

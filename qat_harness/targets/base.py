@@ -8,14 +8,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
-
-from pydantic import Field, field_validator
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 from qat_harness.errors import ConfigError
 from qat_harness.families import Family
 from qat_harness.settings import Settings
 from qat_harness.targets.onnx.opsets import NEWEST_OPSET, OLDEST_OPSET
+from qat_harness.values import First, Limits, as_list
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -66,21 +65,16 @@ class ByteRules(TargetRules):
         return super().objection(role, spec)
 
 
+# A tuple's outputs may be given by their places.
+_Output = Annotated[str, First(lambda name: f"output_{name}" if type(name) is int else name)]
+
+
 class ExportOptions(Settings):
     """Everything under `deploy.`. A kind of file that has no use for a key leaves it aside."""
 
     dynamic_shapes: Any = None  # see `targets/shapes.py`
-    opset: int | None = Field(None, ge=OLDEST_OPSET, le=NEWEST_OPSET)  # of an ONNX file
-    outputs: tuple[str, ...] | None = Field(None, min_length=1)  # by name; None is all of them
-
-    @field_validator("outputs", mode="before")
-    @classmethod
-    def _as_list(cls, value: Any) -> Any:
-        """A tuple's outputs may be given by their places."""
-        given = [value] if isinstance(value, str | int) else value
-        if not isinstance(given, list | tuple):
-            return given
-        return [f"output_{each}" if type(each) is int else each for each in given]
+    opset: Annotated[int, Limits(ge=OLDEST_OPSET, le=NEWEST_OPSET)] | None = None  # of an ONNX file
+    outputs: Annotated[tuple[_Output, ...], as_list, Limits(ge=1)] | None = None  # None is all of them
 
 
 class Subject(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from scipy.optimize import linear_sum_assignment
+
 from torch import Tensor, nn
 
 from qat_harness.errors import ConfigError
@@ -99,6 +99,8 @@ class HuggingFace(Detector):
 
     def aligned(self, raw: Raw, like: Raw) -> Raw:
         """Some choose their queries by score, so that the least change reorders them."""
+        from scipy.optimize import linear_sum_assignment  # which other tasks do without
+
         own, other = (torch.cat([self.probabilities(each["logits"]), each["pred_boxes"]], -1) for each in (raw, like))
         costs = torch.cdist(other.detach(), own.detach(), p=1).nan_to_num().cpu()
         order = torch.stack([torch.as_tensor(linear_sum_assignment(cost)[1]) for cost in costs]).to(own.device)

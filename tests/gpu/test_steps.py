@@ -14,10 +14,24 @@ from qat_harness.training import Calibrate, KeepMasks, QATModule
 from tests.kernels import conformance
 
 
-def quantized(preset):
+def quantized(preset, device="cuda"):
     torch.manual_seed(0)
-    x = torch.randn(32, 1, 28, 28, device="cuda")
-    return qh.calibrate(qh.quantize(qh.prune(ResNet((1, 28, 28), 10, 1).cuda()), preset, x), [x]), x
+    x = torch.randn(32, 1, 28, 28, device=device)
+    return qh.calibrate(qh.quantize(qh.prune(ResNet((1, 28, 28), 10, 1).to(device)), preset, x), [x]), x
+
+
+def trained(precision, device="cuda", epochs=3, samples=2048):
+    """The last loss."""
+    images, labels = qh.example_data()[0][:samples]
+    batches = list(zip(images.split(64), labels.split(64), strict=True))
+    model = qh.quantize(qh.prune(ResNet((1, 28, 28), 10, 1)), "int8_per_channel", images[:4])
+    off = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    callbacks = [Calibrate(batches), KeepMasks()]
+    trainer = pl.Trainer(
+        accelerator=device, devices=1, precision=precision, max_epochs=epochs, callbacks=callbacks, **off
+    )
+    trainer.fit(QATModule(model, lr=3e-3), torch.utils.data.DataLoader(batches, None))
+    return trainer.callback_metrics["train_loss"]
 
 
 def test_the_kernels_conform():
@@ -49,14 +63,5 @@ def test_scores_are_those_of_the_cpu():
 
 
 def test_training_lowers_the_loss_in_each_precision():
-    images, labels = qh.example_data()[0][:2048]
-    batches = list(zip(images.split(64), labels.split(64), strict=True))
     for precision in ("32-true", "16-mixed", "bf16-mixed", "bf16-true"):
-        model = qh.quantize(qh.prune(ResNet((1, 28, 28), 10, 1)), "int8_per_channel", images[:4])
-        off = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-        callbacks = [Calibrate(batches), KeepMasks()]
-        trainer = pl.Trainer(
-            accelerator="cuda", devices=1, precision=precision, max_epochs=3, callbacks=callbacks, **off
-        )
-        trainer.fit(QATModule(model, lr=3e-3), torch.utils.data.DataLoader(batches, None))
-        assert trainer.callback_metrics["train_loss"] < 1.5, precision
+        assert trained(precision) < 1.5, precision

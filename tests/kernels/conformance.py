@@ -56,7 +56,9 @@ FORMATS = {
     "per tensor": ({"num_bits": 4}, IMAGES, False),
     "zero point": ({"num_bits": 4, "symmetric": False} | LEARNED, IMAGES, False),
     "per channel": ({"axis": 0} | LEARNED, IMAGES, True),
+    "per channel, zero point": ({"axis": 0, "num_bits": 3, "symmetric": False} | LEARNED, IMAGES, True),
     "paired": ({"axis": 0}, IMAGES, True),
+    "paired learned": ({"axis": 0} | LEARNED, IMAGES, True),
     "paired whole": (LEARNED, MATRIX, True),
     "paired odd": ({"axis": 0}, (4, 3, 3, 3), True),
     "along channels": ({"axis": 1, "num_bits": 3} | LEARNED, IMAGES, False),
@@ -118,11 +120,52 @@ def check_format(kernel, name, dtype, channels_last=False, device="cpu"):
     return True
 
 
+def check_factors(kernel, dtype, channels_last, relu, device="cpu"):
+    """An equalizing quantizer against NumPy. False if another kernel is chosen."""
+    quantizer = TensorQuantizer(QuantSpec(num_bits=4, symmetric=False), equalizer_shape=(5, 1, 1))
+    quantizer.set_equalizer(factors := torch.rand(5, 1, 1) * 3 + 0.5)
+    quantizer.set_range(torch.tensor(-1.0), torch.tensor(2.75))  # steps of 0.25, four of them below zero
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    x, grad = torch.randn(7, 5, 19, 23).to(dtype, memory_format=layout), torch.randn(7, 5, 19, 23).to(dtype)
+    y = quantizer.to(device)(given := x.to(device, copy=True).requires_grad_(), relu)
+    if getattr(y.grad_fn, "kernel", None) is not KERNELS[kernel]:
+        return False
+    steps = (x.relu() if relu else x).float().numpy() * factors.numpy() * 4
+    assert torch.equal(y.cpu(), torch.from_numpy(np.rint(steps).clip(-4, 11) / 4 / factors.numpy()).to(dtype))
+    passes = torch.from_numpy((steps > 0 if relu else steps >= -4) & (steps <= 11))
+    assert torch.equal(torch.autograd.grad(y, given, grad.to(device))[0].cpu(), grad * passes)
+    return True
+
+
+def check_signs(kernel, name, is_parameter, create_graph=False, device="cpu"):
+    """A mirrored weight against the codec on the negated one. A Parameter's slope is computed again from it."""
+    quantizer, x = case(name, torch.float32, channels_last=True)
+    x, signs = torch.nn.Parameter(x), torch.tensor([-2.0, 0.0, -0.1])
+    flips, grad = torch.where(signs < 0, -1, 1).view(3, 1, 1, 1), torch.randn_like(x)
+    sloped, expected = by_the_codec(quantizer, x * flips)
+    wanted = torch.autograd.grad(sloped * flips, [x, quantizer.log_gain], grad)
+
+    x = torch.nn.Parameter(x.detach().to(device))
+    y = quantizer.to(device).mirrored(x if is_parameter else x.clone(), signs.to(device))
+    assert y.grad_fn.kernel is KERNELS[kernel] and torch.equal(y.cpu(), expected * flips)
+    found = torch.autograd.grad(y, [x, quantizer.log_gain], grad.to(device), create_graph=create_graph)
+    torch.testing.assert_close([each.cpu() for each in found], list(wanted), rtol=1e-4, atol=1e-4)
+
+
+SIGNED = list(
+    itertools.product(["per channel", "per channel, zero point", "paired learned"], [False, True], [False, True])
+)
+
+
 def check_all(kernel, device="cpu"):
     """For a kernel that serves every case."""
     torch.manual_seed(0)
     for each in INTEGERS:
         assert check_integers(kernel, *each, device), each
+    for each in SIGNED:
+        check_signs(kernel, *each, device)
+    for each in zip(DTYPES, [False, True, True], [True, False, True], strict=True):
+        assert check_factors(kernel, *each, device), each
     for name, dtype, channels_last in itertools.product(FORMATS, DTYPES, [False, True]):
         if not channels_last or len(FORMATS[name][1]) == 4:
             assert check_format(kernel, name, dtype, channels_last, device), name

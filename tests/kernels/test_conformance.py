@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from qat_harness.kernels import KERNELS
-from qat_harness.kernels.cast import REMAINDERS, Rounding
+from qat_harness.kernels.cast import REMAINDERS, Cast, Rounding
 from tests.kernels import conformance
 
 
@@ -24,6 +24,17 @@ def test_a_c_kernel_gives_each_formats_own_values(name):
     for dtype in (torch.float32, *([] if name.startswith("paired") else [torch.bfloat16])):
         for channels_last in (False, name != "along channels"):
             assert any(conformance.check_format(each, name, dtype, channels_last) for each in ("c_rows", "c_groups"))
+
+
+@pytest.mark.parametrize("relu", [False, True])
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_the_c_kernel_equalizes(channels_last, relu):
+    assert conformance.check_factors("c_rows", torch.float32, channels_last, relu)
+
+
+@pytest.mark.parametrize("case", conformance.SIGNED, ids=str)
+def test_the_c_kernel_mirrors_a_weight(case):
+    conformance.check_signs("c_rows", *case)
 
 
 def in_another_process(code, **environment):
@@ -86,8 +97,11 @@ def test_tritons_kernels_compile_with_exact_arithmetic(capability, monkeypatch, 
     for at, name in enumerate(names):
         quantizer, x = conformance.case(name, conformance.DTYPES[at % 3], channels_last=True)
         quantizer(x.requires_grad_(), relu=at == 0).sum().backward()
+    quantizer, x = conformance.case("per channel", torch.bfloat16)
+    quantizer.mirrored(torch.nn.Parameter(x), torch.ones(3)).sum().backward()
+    KERNELS["triton"].forward(x, Cast(Rounding(-8, 7), torch.ones(1), factors=torch.ones(4, 1, 1)))
     launching.histogram(torch.ones(2, 99), torch.ones(2, 1), 8)
-    assert len(compiled) == 15 and all(each["cubin"] for each in compiled)
+    assert len(compiled) == 18 and all(each["cubin"] for each in compiled)
     assert not any(rough in each["ptx"] for each in compiled for rough in ("div.full", "div.approx", "fma.rn.f32"))
 
 

@@ -12,6 +12,8 @@ import qat_harness as qh
 from qat_harness.kernels import fused
 from qat_harness.kernels.autograd import fake_quantize, rectify_and_quantize
 from qat_harness.kernels.cast import Cast
+from qat_harness.models.small import ResNet
+from qat_harness.nn.slots import quantizers
 from qat_harness.numerics.grid import Grid
 from tests.helpers import Lambda, Residual, images, quantized
 
@@ -71,12 +73,55 @@ def test_a_training_step_is_the_same_without_a_compiler(make, target, preset, mo
         y.square().sum().backward()
         return y, [each.grad for each in model.parameters()]
 
-    model = quantized(make(), images(), f"target={target}", preset=preset)
+    plain = make()
+    for norm in (each for each in plain.modules() if isinstance(each, nn.BatchNorm2d)):
+        norm.weight.data[::2] *= -1
+    model = quantized(plain, images(), f"target={target}", preset=preset)
     found = step(copy.deepcopy(model))
     monkeypatch.setattr(fused, "library", lambda: None)
     expected = step(model)
     assert torch.equal(found[0], expected[0])
     torch.testing.assert_close(found[1], expected[1], rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("preset", ["int8_per_channel", "int4_per_channel"])
+def test_a_hook_on_a_quantizer_sees_tensors_and_gradients_that_nothing_overwrites(preset):
+    def keep(tensor):
+        seen.append((tensor, tensor.clone()))
+
+    def watch(_, args, y):
+        seen.append((args[0], before.pop()))
+        if y.requires_grad:
+            y.register_hook(keep)
+
+    model, seen, before = quantized(ResNet((3, 8, 8), 4), images(), preset=preset).train(), [], []
+    unwatched = copy.deepcopy(model)
+    for each in model.parameters():
+        each.data *= 1.5  # so that weights are clipped
+    unwatched.load_state_dict(model.state_dict())
+    for quantizer in quantizers(model):
+        quantizer.register_forward_pre_hook(lambda _, args: before.append(args[0].clone()))
+        quantizer.register_forward_hook(watch)
+    x = images() * 3
+    for each in (model, unwatched):
+        each(x).square().sum().backward()
+    assert len(seen) > len(quantizers(model)) and all(torch.equal(*pair) for pair in seen)
+    gradients = ([each.grad for each in one.parameters()] for one in (model, unwatched))
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-3)
+
+
+def test_a_learned_range_keeps_two_bytes_for_an_activation_and_none_for_a_weight():
+    def kept(*settings):
+        model, sizes = quantized(nn.Linear(256, 128), x, *settings, preset="int8_per_channel"), {}
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t: sizes.update({t.data_ptr(): t.nbytes}) or t, lambda t: t
+        ):
+            y = model(x)
+        return y, sum(size for address, size in sizes.items() if address != model.weight.data_ptr())
+
+    x = torch.randn(64, 256, requires_grad=True)
+    (_, fixed), (_, learned) = kept(), kept("weight.learn_amax=true", "activation.learn_amax=true")
+    assert learned - fixed == 2 * x.numel() + 16 * (128 + 1)  # and four floats for each scale
 
 
 def test_a_relu_before_a_layer_keeps_nothing_for_backward_and_nothing_after_conversion():

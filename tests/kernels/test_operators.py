@@ -48,7 +48,8 @@ def dense():
 @pytest.mark.parametrize(
     ("build", "preset"),
     [
-        (lambda: convolutional(nn.BatchNorm2d), "int8_per_channel"),  # the other two would simulate its folding
+        (lambda: convolutional(nn.BatchNorm2d), "int8_per_channel"),  # int8_per_tensor would simulate its folding
+        (lambda: convolutional(nn.BatchNorm2d), "int4_per_channel"),
         *((convolutional, each) for each in ("int8_per_tensor", "int4_per_channel")),
         *(
             (dense, each)

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from pydantic import BaseModel
 
 from qat_harness.pipeline.caching.fingerprint import code_digest
 from qat_harness.pipeline.caching.origin import fingerprint
@@ -15,6 +14,7 @@ from qat_harness.pipeline.setup.workbench import Workbench
 from qat_harness.pipeline.stages.runner import VERSIONS, Stage, Stages
 from qat_harness.pipeline.watching.progress import Bars
 from qat_harness.results import flatten, identity
+from qat_harness.settings import Settings
 
 MLP = {"source": "builtin", "name": "mlp", "options": {"width": 8}}
 PLAIN = {"model": MLP, "dataset": {"name": "fashion_small", "train_size": 64, "test_size": 16}}
@@ -44,7 +44,7 @@ def each_key_changed(settings, prefix=""):
     """Each leaf's name, with settings that differ in it alone. They are not validated, so any value will do."""
     for name, field in type(settings).model_fields.items():
         key, value = prefix + (field.alias or name), getattr(settings, name)
-        if isinstance(value, BaseModel):
+        if isinstance(value, Settings):
             for leaf, changed in each_key_changed(value, f"{key}."):
                 yield leaf, settings.model_copy(update={name: changed})
         else:

@@ -1,10 +1,9 @@
 """The kinds of data set, with the task of each and the keys that only it takes."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, field_validator
-
-from qat_harness.settings import Settings, Text
+from qat_harness.settings import Settings
+from qat_harness.values import Limits, Text, as_list
 
 DatasetName = Literal[
     "fashion_small",
@@ -25,19 +24,14 @@ class BoxKeys(Settings):
 
 
 class MaskKeys(BoxKeys):
-    ignore_value: Annotated[int, Field(ge=0)] | None = 255
+    ignore_value: Annotated[int, Limits(ge=0)] | None = 255
     binary: bool = False  # every value but 0 is the one class
 
 
 class TableKeys(Settings):
-    text_columns: Annotated[tuple[Text, ...], Field(min_length=1, max_length=2)] | None = None
+    text_columns: Annotated[tuple[Text, ...], as_list, Limits(ge=1, le=2)] | None = None
     label_column: Text | None = None
     tokenizer: Text | None = None  # None: the model's
-
-    @field_validator("text_columns", mode="before")
-    @classmethod
-    def _as_list(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str | int) else value
 
 
 DATASET_KEYS: dict[str, type[Settings]] = {"coco": BoxKeys, "segmentation_folder": MaskKeys, "text_table": TableKeys}

@@ -2,31 +2,34 @@
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
-
-from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from typing import Annotated, Any, Literal
 
 from qat_harness.errors import HarnessError, suggestion
 from qat_harness.methods import MethodKeys
 from qat_harness.pattern import Pattern
 from qat_harness.pipeline.config.datasets import DATASET_KEYS, DATASET_TASKS, DatasetName
-from qat_harness.settings import Settings, Text, one_of
+from qat_harness.settings import Settings
 from qat_harness.spec import NumBits, QuantConfig, check_roles, require_zero
 from qat_harness.targets import exporter, exports, target_named
 from qat_harness.targets.base import ExportOptions, Target
 from qat_harness.tasks import TASKS
+from qat_harness.values import BadValueError, First, Limits, Text, as_list, one_of
 
-Positive = Annotated[int, Field(gt=0)]
-Share = Annotated[float, Field(ge=0, le=1)]
+Positive = Annotated[int, Limits(gt=0)]
+Share = Annotated[float, Limits(ge=0, le=1)]
 TaskName = Annotated[str, one_of(TASKS.keys)]
 ExportName = Annotated[str, one_of(exports)]
+_SHORT_FORMS = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
+Precision = Annotated[
+    Literal["32-true", "bf16-mixed", "16-mixed"], First(lambda value: _SHORT_FORMS.get(str(value).lower(), value))
+]
 
 
 class Buildable(Settings):
     """One of ours, or the user's `_target_`, whose arguments are then any further keys."""
 
-    model_config = ConfigDict(extra="allow")
-    target: str | None = Field(None, alias="_target_")
+    takes_other_keys, spelled = True, {"target": "_target_"}
+    target: str | None = None
 
     def _further_keys(self) -> type[Settings]:
         """Those that only one of ours takes. They are no fields, so that a `_target_` may have arguments so named."""
@@ -35,14 +38,12 @@ class Buildable(Settings):
     def own_keys(self) -> Any:
         return self._further_keys().parse({} if self.target else self.model_extra)
 
-    @model_validator(mode="after")
-    def _extras_need_a_target(self) -> Self:
+    def _check(self) -> None:
         known = [*type(self).model_fields, *self._further_keys().model_fields]
-        for key in self.model_extra or ():
+        for key in self.model_extra:
             if self.target is None and key not in known:
                 raise ValueError(f"unknown key {key!r}.{suggestion(key, known)}")
         self.own_keys()
-        return self
 
 
 class ModelConfig(Buildable):
@@ -53,8 +54,8 @@ class ModelConfig(Buildable):
     options: dict[str, Any] = {}
     dtype: str | None = None  # None: float32, or what a `_target_` builds. That may also take it, with any value
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check(self) -> None:
+        super()._check()
         if self.target is None and self.dtype not in (None, "float32", "bfloat16"):
             raise ValueError(f"dtype should be float32 or bfloat16, not {self.dtype!r}")
         if self.target is None and self.source is None:
@@ -63,30 +64,28 @@ class ModelConfig(Buildable):
             raise ValueError(f"say which {self.source} model with model.name=NAME")
         if self.target is None and self.source == "builtin" and self.pretrained:
             raise ValueError(f"{self.name} has no pretrained weights; give yours as model.checkpoint=PATH")
-        return self
 
 
 class DatasetConfig(Buildable):
     name: DatasetName | None = None
     root: Text | None = None
-    train_size: Annotated[int, Field(ge=2)] | None = None
+    train_size: Annotated[int, Limits(ge=2)] | None = None
     test_size: Positive | None = None
-    val_fraction: float = Field(0.1, gt=0, lt=1)
+    val_fraction: Annotated[float, Limits(gt=0, lt=1)] = 0.1
     batch_size: Positive | None = None
     augment: bool | None = None
-    num_workers: Annotated[int, Field(ge=0)] | None = None
-    image_size: Annotated[int, Field(ge=4, le=4096)] | None = None
+    num_workers: Annotated[int, Limits(ge=0)] | None = None
+    image_size: Annotated[int, Limits(ge=4, le=4096)] | None = None
     sequence_length: Positive | None = None
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check(self) -> None:
+        super()._check()
         if self.target is None and self.name is None:
             raise ValueError("it needs a `_target_` or a `name`")
         if self.target is None and self.root is None and self.name != "fashion_small":
             raise ValueError(f"say where the {self.name} files are with dataset.root=PATH")
         if getattr(self.own_keys(), "square", False) and self.image_size is None:
             raise ValueError("square needs the length of the side, as dataset.image_size")
-        return self
 
     def _further_keys(self) -> type[Settings]:
         return DATASET_KEYS.get(str(self.name), Settings)
@@ -109,13 +108,13 @@ class TaskConfig(Buildable):
 class Training(Settings):
     """The recipe of one training stage."""
 
-    epochs: int = Field(1, ge=0)
+    epochs: Annotated[int, Limits(ge=0)] = 1
     optimizer: Literal["sgd", "adam", "adamw"] = "adamw"
-    lr: float = Field(1e-3, ge=0)
-    weight_decay: float = Field(0.0, ge=0)
-    momentum: float = Field(0.9, ge=0, lt=1)
+    lr: Annotated[float, Limits(ge=0)] = 1e-3
+    weight_decay: Annotated[float, Limits(ge=0)] = 0.0
+    momentum: Annotated[float, Limits(ge=0, lt=1)] = 0.9
     schedule: Literal["constant", "linear", "cosine"] = "cosine"
-    warmup: float = Field(0.0, ge=0, lt=1)
+    warmup: Annotated[float, Limits(ge=0, lt=1)] = 0.0
 
     def recipe(self) -> "Training":
         """Without the keys that a subclass adds: what the control repeats."""
@@ -123,16 +122,16 @@ class Training(Settings):
 
 
 class QatConfig(Training):
-    amax_lr: Annotated[float, Field(ge=0)] | None = None
-    start_after: float = Field(0.0, ge=0, lt=1)  # the share of the steps that are taken in float
+    amax_lr: Annotated[float, Limits(ge=0)] | None = None
+    start_after: Annotated[float, Limits(ge=0, lt=1)] = 0.0  # the share of the steps that are taken in float
     freeze_after: Share | None = None  # of the steps
     distill: Share | None = None  # of the loss. None: all of it on images with no labels, else none
-    temperature: float = Field(1.0, gt=0)
+    temperature: Annotated[float, Limits(gt=0)] = 1.0
     lora_rank: Positive | None = None
-    reestimate_bn: int = Field(0, ge=0)  # batches
+    reestimate_bn: Annotated[int, Limits(ge=0)] = 0  # batches
     log_oscillation: bool = False
-    dampening: float = Field(0.0, ge=0)
-    freeze_oscillating: Annotated[float, Field(gt=0, lt=1)] | None = None  # reversals in a step
+    dampening: Annotated[float, Limits(ge=0)] = 0.0
+    freeze_oscillating: Annotated[float, Limits(gt=0, lt=1)] | None = None  # reversals in a step
 
 
 class SparsityConfig(Training):
@@ -140,9 +139,9 @@ class SparsityConfig(Training):
     include: tuple[Text, ...] = ()
     exclude: tuple[Text, ...] = ()
     aligned: bool = True
-    fraction: float = Field(0.5, ge=0, lt=1)
+    fraction: Annotated[float, Limits(ge=0, lt=1)] = 0.5
     permute: bool = False
-    permute_effort: float = Field(1.0, gt=0)
+    permute_effort: Annotated[float, Limits(gt=0)] = 1.0
     recompute_every: Positive | None = None  # optimizer steps
     backend: Literal["builtin", "apex"] = "builtin"
 
@@ -151,16 +150,14 @@ class SparsityConfig(Training):
         arguments = self.model_dump(exclude={*Training.model_fields, "recompute_every"})
         return arguments | {"restorable": self.recompute_every is not None}
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check(self) -> None:
         if self.pattern is not None and Pattern.parse(self.pattern, self.fraction).name != "m4n2_1d" and self.permute:
             raise ValueError("permute serves only the pattern m4n2_1d")
-        return self
 
 
 class CalibrationConfig(MethodKeys):
     batches: Positive = 8
-    max_drop: Annotated[float, Field(ge=0)] | None = None  # on the validation split, in the metric's unit
+    max_drop: Annotated[float, Limits(ge=0)] | None = None  # on the validation split, in the metric's unit
 
     def method_keys(self) -> dict[str, Any]:
         return self.model_dump(include=set(MethodKeys.model_fields))
@@ -169,14 +166,12 @@ class CalibrationConfig(MethodKeys):
 class SensitivityConfig(Settings):
     enabled: bool = False
     batches: Positive = 2
-    average_bits: Annotated[float, Field(ge=2, le=16)] | None = None
-    choices: tuple[NumBits, ...] = Field((2, 3, 4, 5, 6, 8), min_length=2)
+    average_bits: Annotated[float, Limits(ge=2, le=16)] | None = None
+    choices: Annotated[tuple[NumBits, ...], Limits(ge=2)] = (2, 3, 4, 5, 6, 8)
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check(self) -> None:
         if self.average_bits is not None and self.average_bits < min(self.choices):
             raise ValueError(f"average_bits is below the narrowest of the choices, {min(self.choices)}")
-        return self
 
 
 class TrainerConfig(Settings):
@@ -186,8 +181,8 @@ class TrainerConfig(Settings):
     strategy: Literal["auto", "ddp", "fsdp"] = "auto"  # on several devices, auto is ddp
     checkpoint_activations: bool = False
     compile: bool = False
-    precision: Literal["32-true", "bf16-mixed", "16-mixed"] = "32-true"
-    gradient_clip_val: Annotated[float, Field(gt=0)] | None = None
+    precision: Precision = "32-true"
+    gradient_clip_val: Annotated[float, Limits(gt=0)] | None = None
     accumulate_grad_batches: Positive = 1
     limit_train_batches: Positive | None = None
     channels_last: bool = True
@@ -196,11 +191,6 @@ class TrainerConfig(Settings):
     @property
     def ranks(self) -> int:
         return self.devices * self.num_nodes
-
-    @field_validator("precision", mode="before")
-    @classmethod
-    def _short_forms(cls, value: Any) -> Any:
-        return {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}.get(str(value).lower(), value)
 
 
 class LoggerConfig(Settings):
@@ -213,30 +203,35 @@ class LoggerConfig(Settings):
 
 
 class RunConfig(Settings):
-    seed: int = Field(0, ge=0)
+    seed: Annotated[int, Limits(ge=0)] = 0
     output_dir: Text = "outputs/run"
     cache_dir: Text | None = "outputs/cache"
     model: ModelConfig
     dataset: DatasetConfig
-    task: TaskConfig = Field(default_factory=TaskConfig)
-    train: Training = Field(default_factory=Training)
-    sparsity: SparsityConfig = Field(default_factory=SparsityConfig)
-    quant: QuantConfig = Field(default_factory=QuantConfig)
-    calibration: CalibrationConfig = Field(default_factory=CalibrationConfig)
-    sensitivity: SensitivityConfig = Field(default_factory=SensitivityConfig)
-    qat: QatConfig = Field(default_factory=QatConfig)
-    export: tuple[ExportName, ...] = Field(None, validate_default=True)  # type: ignore[assignment]
-    deploy: ExportOptions = Field(default_factory=ExportOptions)
-    trainer: TrainerConfig = Field(default_factory=TrainerConfig)
-    logger: LoggerConfig = Field(default_factory=LoggerConfig)
+    task: TaskConfig = TaskConfig()
+    train: Training = Training()
+    sparsity: SparsityConfig = SparsityConfig()
+    quant: QuantConfig = QuantConfig()
+    calibration: CalibrationConfig = CalibrationConfig()
+    sensitivity: SensitivityConfig = SensitivityConfig()
+    qat: QatConfig = QatConfig()
+    export: Annotated[tuple[ExportName, ...], as_list] = None  # type: ignore[assignment]  # the target's own
+    deploy: ExportOptions = ExportOptions()
+    trainer: TrainerConfig = TrainerConfig()
+    logger: LoggerConfig = LoggerConfig()
 
-    @field_validator("export", mode="before")
     @classmethod
-    def _as_list(cls, value: Any, info: ValidationInfo) -> Any:
-        """Unset, it is the target's own. Filled in here, it makes the same run as if it had been typed."""
-        if value is None:
-            return [target_named(info.data["quant"].target).export] if "quant" in info.data else []
-        return [value] if isinstance(value, str) else value
+    def _as_typed(cls, data: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in data.items() if not (key == "export" and value is None)}
+
+    @classmethod
+    def _as_read(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Filled in here, a key makes the same run as if it had been typed."""
+        if values["export"] is None:
+            values["export"] = (target_named(values["quant"].target).export,)
+        if values["qat"].distill is None and values["dataset"].name != "image_folder":  # no other can lack labels
+            values["qat"] = values["qat"].changed(distill=0.0)
+        return values
 
     @property
     def scratch(self) -> Path:
@@ -247,8 +242,8 @@ class RunConfig(Settings):
         """Each export, with the target that writes it."""
         return {name: exporter(name, self.quant.target) for name in self.export}
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check(self) -> None:
+        self._check_shapes()
         wanted, own = self.task.name, DATASET_TASKS.get(str(self.dataset.name))
         if self.dataset.target is None and wanted not in (None, own) and {wanted, own} & {"segmentation", "detection"}:
             raise ValueError(f"task.name={wanted} cannot be scored on dataset={self.dataset.name}")
@@ -260,7 +255,6 @@ class RunConfig(Settings):
         for bits in self.sensitivity.choices if self.sensitivity.average_bits is not None else ():
             weight = self.quant.weight.model_copy(update={"format": "int", "num_bits": bits})
             check_roles(weight, self.quant.activation, self.quant.target, f"With {bits} in sensitivity.choices: ")
-        return self
 
     def _refuse_keys_that_need_whole_weights(self) -> None:
         is_sharded = self.trainer.strategy == "fsdp"
@@ -274,29 +268,20 @@ class RunConfig(Settings):
         if is_sharded and self.trainer.ranks == 1:
             raise ValueError("trainer.strategy=fsdp needs several devices: set trainer.devices")
 
-    @field_validator("deploy")
-    @classmethod
-    def _plain_shapes(cls, deploy: ExportOptions) -> ExportOptions:
+    def _check_shapes(self) -> None:
         """The inputs' names and ranks are checked once there is a model."""
-        given = deploy.dynamic_shapes
+        given = self.deploy.dynamic_shapes
         is_by_input = isinstance(given, dict) and all(
             each == "auto" or isinstance(each, dict) for each in given.values()
         )
         if not (given in (None, "auto", "fixed") or is_by_input):
-            raise ValueError(f"dynamic_shapes is {given!r}. Give auto, fixed, or as in {{x: {{0: auto, 2: auto}}}}")
-        return deploy
-
-    @field_validator("qat")
-    @classmethod
-    def _distill_with_labels(cls, qat: QatConfig, info: ValidationInfo) -> QatConfig:
-        """Only an image folder can lack labels. Any other run is the same one as with `distill` 0."""
-        may_lack_labels = "dataset" in info.data and info.data["dataset"].name == "image_folder"
-        return qat if may_lack_labels or qat.distill is not None else qat.changed(distill=0.0)
+            advice = "Give auto, fixed, or as in {x: {0: auto, 2: auto}}"
+            raise BadValueError(f"dynamic_shapes is {given!r}. {advice}", ("deploy",))
 
     @classmethod
     def defaults(cls) -> dict[str, Any]:
         """Every key, so that Hydra can override any of them and knows a misspelt one."""
-        model, dataset = ModelConfig.model_construct(), DatasetConfig.model_construct()  # type: ignore[call-arg]
+        model, dataset = ModelConfig.model_construct(), DatasetConfig.model_construct()
         built = cls.model_construct(model=model, dataset=dataset, export=())
         return built.plain() | {"quant": QuantConfig.defaults(), "export": None}
 

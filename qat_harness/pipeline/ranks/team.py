@@ -149,7 +149,7 @@ class Team:
         if self.ranks == 1:
             index = self.bench.device.index
             return assignment.carry_out(self.bench, model, logger, advance, devices=[index] if index else 1)
-        number = _announce(self._store, self.bench.config.model_dump_json(by_alias=True))
+        number = _announce(self._store, self.bench.config.model_dump_json())
         while self._store.add(f"ready{number}", 0) < self.ranks - 1:
             self._check_helpers()
             time.sleep(_POLL_SECONDS)

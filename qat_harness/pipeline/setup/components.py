@@ -43,9 +43,7 @@ def instantiate(config: Buildable, key: str, offered: dict[str, Any]) -> Any:
     parameters = inspect.signature(locate(config, key)).parameters
     arguments = {name: value for name, value in offered.items() if name in parameters and value is not None}
     try:
-        return hydra.utils.instantiate(
-            {"_target_": config.target} | arguments | (config.model_extra or {}), _convert_="all"
-        )
+        return hydra.utils.instantiate({"_target_": config.target} | arguments | config.model_extra, _convert_="all")
     except InstantiationException as error:
         cause = error.__cause__ or error
         raise ConfigError(f"{key}._target_ {config.target} failed: {type(cause).__name__}: {cause}") from error
