@@ -11,7 +11,12 @@ from PIL import Image
 from torch import Tensor, nn
 
 from qat_harness.errors import ConfigError
-from qat_harness.models.libraries import fetching, library, timm_config, torchvision_weights
+from qat_harness.models.libraries import (
+    image_processor,
+    is_huggingface,
+    timm_config,
+    torchvision_weights,
+)
 from qat_harness.models.one_stage import Heads
 from qat_harness.models.recipe import recipe_of
 
@@ -40,20 +45,6 @@ def _for_heads(model: Heads, size: int | None, image: Image.Image) -> Tensor:
 
 def _processed(processor: Any, options: dict[str, Any], image: Image.Image) -> Tensor:
     return processor(image, return_tensors="pt", **options)["pixel_values"][0]
-
-
-def image_processor(model: Any) -> Any:
-    """That of a Hugging Face model's folder or, if it was built from a configuration, its kind's default."""
-    transformers = library("transformers")
-    with fetching(model.name_or_path or model.config.model_type):
-        if model.name_or_path:
-            return transformers.AutoImageProcessor.from_pretrained(model.name_or_path, trust_remote_code=False)
-        kinds = transformers.IMAGE_PROCESSOR_MAPPING[type(model.config)]
-        return next(filter(None, kinds.values() if isinstance(kinds, dict) else kinds))()
-
-
-def is_huggingface(model: nn.Module) -> bool:
-    return any(each.__name__ == "PreTrainedModel" for each in type(model).__mro__)
 
 
 def _huggingface(model: nn.Module, size: int | None) -> Framing:

@@ -49,3 +49,17 @@ def timm_config(name: str) -> Any:
 def huggingface_config(name: str) -> Any:
     with fetching(name):
         return library("transformers").AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def image_processor(model: Any) -> Any:
+    """That of a Hugging Face model's folder or, if it was built from a configuration, its kind's default."""
+    transformers = library("transformers")
+    with fetching(model.name_or_path or model.config.model_type):
+        if model.name_or_path:
+            return transformers.AutoImageProcessor.from_pretrained(model.name_or_path, trust_remote_code=False)
+        kinds = transformers.IMAGE_PROCESSOR_MAPPING[type(model.config)]
+        return next(filter(None, kinds.values() if isinstance(kinds, dict) else kinds))()
+
+
+def is_huggingface(model: Any) -> bool:
+    return any(each.__name__ == "PreTrainedModel" for each in type(model).__mro__)

@@ -5,12 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-
 from torch import Tensor, nn
 
 from qat_harness.errors import ConfigError
-from qat_harness.models.framing import image_processor, is_huggingface
-from qat_harness.models.libraries import library
+from qat_harness.models.libraries import image_processor, is_huggingface, library
 from qat_harness.models.one_stage import Boxes, Heads
 from qat_harness.nn.calling import split_inputs, tensors_in
 from qat_harness.tasks.base import outputs_by_name

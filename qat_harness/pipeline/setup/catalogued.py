@@ -18,9 +18,9 @@ from qat_harness.data.table import Row, read_table
 from qat_harness.data.whole_images import Pixels, whole_image_data
 from qat_harness.errors import ConfigError, DataError, HarnessWarning, first_few
 from qat_harness.models import huggingface
-from qat_harness.models.framing import framing_of, image_processor, is_huggingface
+from qat_harness.models.framing import framing_of
 from qat_harness.models.labels import outputs_named
-from qat_harness.models.libraries import huggingface_config
+from qat_harness.models.libraries import huggingface_config, image_processor, is_huggingface
 from qat_harness.models.one_stage import Heads, is_one_stage
 from qat_harness.models.recipe import require_source
 from qat_harness.pipeline.config.schema import RunConfig
