@@ -156,14 +156,10 @@ def _take_over_storage(model: nn.Module, state: dict[str, Any]) -> None:
             tensor.data = torch.empty_like(saved, dtype=tensor.dtype, device=tensor.device)
 
 
-def _is_large(path: PathLike) -> bool:
-    return Path(path).stat().st_size >= paging.LARGE
-
-
 def read_shared(path: Path, is_checked: bool = False) -> Any:
     """`read_tensors` of a file whose tensors nothing will write to. Those of a large one are paged."""
     contents = torch.load(path, weights_only=True, mmap=True) if is_checked else read_tensors(path)
-    if _is_large(path):
+    if paging.is_large_file(path):
         paging.share(tensors_in(contents), path.parent)
     return contents
 
@@ -175,7 +171,7 @@ def read_tensors(path: PathLike) -> Any:
             with zipfile.ZipFile(path) as archive:
                 if (damaged := archive.testzip()) is not None:
                     raise ValueError(f"{damaged} fails its checksum")
-        is_mapped = _is_large(path) and zipfile.is_zipfile(path)
+        is_mapped = paging.is_large_file(path) and zipfile.is_zipfile(path)
         return torch.load(path, map_location="cpu", weights_only=True, mmap=is_mapped)
     except FileNotFoundError:
         raise CheckpointError(f"There is no file {path}.") from None

@@ -16,6 +16,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from qat_harness.files import PathLike
+
 LARGE = 2**30  # bytes of weights, from which a model is paged
 SMALLEST = 2**16  # bytes of a tensor that is worth a mapping
 
@@ -43,6 +45,10 @@ def weight_bytes(model: nn.Module) -> int:
 
 def is_large(model: nn.Module) -> bool:
     return weight_bytes(model) >= LARGE
+
+
+def is_large_file(path: PathLike) -> bool:
+    return Path(path).stat().st_size >= LARGE
 
 
 def weights(model: nn.Module) -> list[nn.Parameter]:

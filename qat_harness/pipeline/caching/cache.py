@@ -67,6 +67,6 @@ class Cache:
             artifact = compute(unfinished)
             write_tensors({"key": key, "artifact": artifact}, entry)
             unfinished.unlink(missing_ok=True)
-            if entry.stat().st_size >= paging.LARGE:
+            if paging.is_large_file(entry):
                 artifact = read_shared(entry, is_checked=True)["artifact"]
         return artifact, False

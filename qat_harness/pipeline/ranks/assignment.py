@@ -84,7 +84,7 @@ class Assignment:
                 changes.enter_context(adapting(model, self.lora_rank))
             elif not is_sharded:
                 changes.enter_context(with_masters(model))
-            outcome = self._fit(bench, copied(model) if is_sharded else model, logger, advance, placement)
+            outcome = self._fit(bench, copied(model) if is_sharded else model, logger, advance, is_sharded, placement)
             assert outcome.best_state is not None
             if not is_sharded or dist.get_rank() == 0:  # the others have no whole weights, and need none
                 make_writable(model)
@@ -93,13 +93,19 @@ class Assignment:
         return outcome
 
     def _fit(
-        self, bench: Workbench, model: nn.Module, logger: Logger | bool, advance: Advance, placement: dict[str, Any]
+        self,
+        bench: Workbench,
+        model: nn.Module,
+        logger: Logger | bool,
+        advance: Advance,
+        is_sharded: bool,
+        placement: dict[str, Any],
     ) -> Outcome:
         config, data, task, prefix = bench.config, bench.data, bench.task, f"{self.stage}/"
         options = config.trainer.model_dump(include=TRAINER_KEYS) | placement
         is_own = trains_itself(model) and data.labelled
         callbacks = stage_callbacks(config, self.stage, model, data.calibration, task)
-        if isinstance(placement.get("strategy"), Sharded):
+        if is_sharded:
             callbacks.append(SharedGradients(options.pop("gradient_clip_val")))
         with (
             self._own_module(bench, model) if is_own else nullcontext(self._our_module(bench, model)) as module,

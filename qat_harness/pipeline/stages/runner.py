@@ -38,7 +38,7 @@ VERSIONS = {
     "statistics": 6,
     "max_drop": 5,
     "ptq": 6,
-    "qat": 5,
+    "qat": 6,
     "float_export": 2,
     "sensitivity": 6,
 }

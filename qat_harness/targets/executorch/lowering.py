@@ -13,7 +13,7 @@ from qat_harness.targets.executorch import nodes
 from qat_harness.targets.executorch.fusing import has_codes, is_integer
 from qat_harness.targets.executorch.nodes import aten, index_of, is_placeholder, operands, operation
 from qat_harness.targets.executorch.patterns import merge_activations, tidy
-from qat_harness.targets.executorch.stretch import fold_stretches
+from qat_harness.targets.executorch.stretch import GraphFolding
 from qat_harness.targets.tracing.placeholders import Marked, Weight
 from qat_harness.targets.tracing.stretch import factors_of
 
@@ -205,7 +205,7 @@ class Lowering:
 
     def run(self) -> None:
         tidy(self.graph)
-        fold_stretches(self.graph, self.quantizers, self.weights)
+        GraphFolding(self.graph, self.quantizers, self.weights).fold()
         self.graph.eliminate_dead_code()
         merge_activations(self.graph)
         # Activations come after the layers: how a weight is stored depends on the quantizers around it.

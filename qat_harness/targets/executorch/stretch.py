@@ -2,13 +2,11 @@
 
 from typing import Any
 
-from torch.fx import Graph, Node
+from torch.fx import Node
 
-from qat_harness.nn.quantizer import TensorQuantizer
 from qat_harness.targets.executorch import nodes
 from qat_harness.targets.executorch.nodes import aten, index_of, is_placeholder, operands, operation, readers, shape_of
-from qat_harness.targets.tracing.placeholders import Weight
-from qat_harness.targets.tracing.stretch import Folding, Maker, clamp_by_six, factors_of
+from qat_harness.targets.tracing.stretch import Folding, Maker
 
 _HOMOGENEOUS = {"relu", *(f"{kind}_pool{rank}d" for kind in ("max", "avg", "adaptive_avg") for rank in (1, 2, 3))}
 _RESHAPES = {"reshape", "squeeze", "unsqueeze", "mean", "pad", *(f"upsample_nearest{rank}d" for rank in (1, 2, 3))}
@@ -34,7 +32,7 @@ def _has_own_placeholders(layer: Node) -> bool:
     return has_weight and all(is_placeholder(each, "Bias") for each in bias)
 
 
-class _Folding(Folding[Any]):
+class GraphFolding(Folding[Any]):
     def maker(self, value: Any) -> Maker:
         name = operation(value)
         if is_placeholder(value, "Shrink"):
@@ -55,50 +53,33 @@ class _Folding(Folding[Any]):
         nodes.set_operand(value, position, operand)
 
     def index(self, value: Any) -> int:
-        return index_of(value if is_placeholder(value, "Shrink") else _parameters(value)[0])
+        is_factor = is_placeholder(value, "Shrink") or is_placeholder(value, "Stretch")
+        return index_of(value if is_factor else _parameters(value)[0])
 
     def set_weight(self, value: Any, index: int) -> None:
         for placeholder in _parameters(value):
             nodes.set_index(placeholder, index)
 
+    def stretches(self) -> list[Any]:
+        return [node for node in self.graph.nodes if is_placeholder(node, "Stretch")]
 
-def _relax_relu6(stretch: Node, quantizers: list[TensorQuantizer]) -> None:
-    (clamp,) = operands(stretch)
-    rounders = [quantizers[index_of(user)] for user in stretch.users if is_placeholder(user, "Activation")]
-    if nodes.clamp_of(clamp) == (0, 6) and clamp_by_six(rounders):
-        nodes.set_operand(stretch, 0, nodes.call_before(clamp, aten.relu.default, clamp.args[0], like=clamp))
-        if not clamp.users:
-            clamp.graph.erase_node(clamp)
+    def rounders(self, stretch: Any) -> list[int]:
+        return [index_of(user) for user in stretch.users if is_placeholder(user, "Activation")]
 
+    def replace(self, value: Any, by: Any) -> None:
+        nodes.replace(value, by)
 
-def _move_onto_gate(stretch: Node) -> None:
-    """`(x · gate) · factors` becomes `x · (gate · factors)`, where the gate has one value for each channel."""
-    (product,) = operands(stretch)
-    if operation(product) != "mul" or len(readers(product)) > 1:
-        return
-    samples, channels, *positions = shape_of(product)
-    for at, gate in enumerate(product.args):
-        if isinstance(gate, Node) and shape_of(gate) == (samples, channels, *[1] * len(positions)):
-            product.update_arg(at, nodes.copy_before(product, stretch, gate))
-            return nodes.replace(stretch, product)
+    def is_relu6(self, value: Any) -> bool:
+        return nodes.clamp_of(value) == (0, 6)
 
+    def relax(self, stretch: Any, clamped: Any) -> None:
+        nodes.set_operand(stretch, 0, nodes.call_before(clamped, aten.relu.default, clamped.args[0], like=clamped))
+        if not clamped.users:
+            self.graph.erase_node(clamped)
 
-def _merged_stretches(graph: Graph, quantizers: list[TensorQuantizer]) -> list[Node]:
-    """One for each tensor and set of factors."""
-    kept: dict[Any, Node] = {}
-    for node in [node for node in graph.nodes if is_placeholder(node, "Stretch")]:
-        first = kept.setdefault((operands(node)[0], factors_of(quantizers[index_of(node)]).numpy().tobytes()), node)
-        if first is not node:
-            nodes.replace(node, first)
-    return list(kept.values())
+    def shape(self, value: Any) -> tuple[Any, ...]:
+        return tuple(shape_of(value)) if isinstance(value, Node) else ()
 
-
-def fold_stretches(graph: Graph, quantizers: list[TensorQuantizer], weights: list[Weight]) -> None:
-    """Adds to `weights` those whose output scales take on factors."""
-    for stretch in _merged_stretches(graph, quantizers):
-        folding = _Folding(factors_of(quantizers[index_of(stretch)]), quantizers, weights)
-        _relax_relu6(stretch, quantizers)
-        if folding.can_absorb(operands(stretch)[0]):
-            nodes.replace(stretch, folding.absorb(operands(stretch)[0]))
-        else:
-            _move_onto_gate(stretch)
+    def move_before(self, stretch: Any, product: Any, position: int) -> None:
+        product.update_arg(position, nodes.copy_before(product, stretch, product.args[position]))
+        nodes.replace(stretch, product)

@@ -18,7 +18,7 @@ from qat_harness.spec import QuantSpec
 from qat_harness.targets.onnx.editor import Editor
 from qat_harness.targets.onnx.nodes import constant_of, dequantizer_of, index_of, is_placeholder
 from qat_harness.targets.onnx.opsets import FIRST_WITH_BLOCKS
-from qat_harness.targets.onnx.stretch import fold_stretches
+from qat_harness.targets.onnx.stretch import GraphFolding
 from qat_harness.targets.onnx.trace import DOMAIN, Traced
 from qat_harness.targets.tracing.placeholders import Weight
 
@@ -271,7 +271,7 @@ class Lowering(Editor):
         for node in graph.all_nodes():
             node.metadata_props.clear()  # stack traces, which would hold the user's paths and outweigh a small model
         self._unshare_weights()
-        fold_stretches(graph, self.quantizers, self.weights)
+        GraphFolding(graph, self.quantizers, self.weights).fold()
         # Activations come first: how a weight is stored depends on the input that it meets.
         for kind in ("Stretch", "Shrink", "Activation", "Weight", "Linear", "Embedding", "Bias", "Guard"):
             expand = getattr(self, kind.lower())

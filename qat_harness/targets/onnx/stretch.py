@@ -4,10 +4,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from qat_harness.nn.quantizer import TensorQuantizer
 from qat_harness.targets.onnx.nodes import constant_of, index_of, is_placeholder, relu_limit
-from qat_harness.targets.tracing.placeholders import Weight
-from qat_harness.targets.tracing.stretch import Folding, Maker, clamp_by_six, factors_of
+from qat_harness.targets.tracing.stretch import Folding, Maker
 
 # With positive factors, f(x · factors) = f(x) · factors.
 _HOMOGENEOUS = {"Relu", "MaxPool", "AveragePool", "GlobalAveragePool", "Identity"}
@@ -41,7 +39,7 @@ def _has_own_placeholders(conv: Any) -> bool:
     return all(len(node.outputs[0].uses()) == 1 for node in parameters)
 
 
-class _Folding(Folding[Any]):
+class GraphFolding(Folding[Any]):
     def maker(self, value: Any) -> Maker:
         node = value.producer()
         if is_placeholder(node, "Shrink"):
@@ -72,56 +70,33 @@ class _Folding(Folding[Any]):
         for node in _parameters(value.producer()):
             node.attributes["index"] = ir.AttrInt64("index", index)
 
+    def stretches(self) -> list[Any]:
+        return [node.outputs[0] for node in self.graph if is_placeholder(node, "Stretch")]
 
-def _relax_relu6(stretch: Any, quantizers: list[TensorQuantizer]) -> None:
-    clip = stretch.inputs[0].producer()
-    if clip is None or relu_limit(clip) != 6:
-        return
-    rounders = [user for user in stretch.outputs[0].consumers() if is_placeholder(user, "Activation")]
-    if clamp_by_six(quantizers[index_of(user)] for user in rounders):
-        relu = ir.node("Relu", clip.inputs[:1])
-        relu.outputs[0].type, relu.outputs[0].shape = clip.outputs[0].type, clip.outputs[0].shape
-        clip.graph.insert_before(clip, relu)
-        stretch.replace_input_with(0, relu.outputs[0])
-        if not clip.outputs[0].uses() and not clip.outputs[0].is_graph_output():
-            clip.graph.remove(clip, safe=True)
+    def rounders(self, stretch: Any) -> list[int]:
+        return [index_of(user) for user in stretch.consumers() if is_placeholder(user, "Activation")]
 
+    def replace(self, value: Any, by: Any) -> None:
+        value.replace_all_uses_with(by)
+        self.graph.remove(value.producer(), safe=True)
 
-def _move_onto_gate(stretch: Any) -> None:
-    """`(x · gate) · factors` becomes `x · (gate · factors)`, where the gate has one value for each channel."""
-    product = stretch.inputs[0].producer()
-    if product is None or product.op_type != "Mul" or len(product.outputs[0].uses()) > 1:
-        return
-    for at, gate in enumerate(product.inputs):
-        whole = product.outputs[0]
-        if whole.is_graph_output() or gate.shape is None or whole.shape is None or len(gate.shape) != len(whole.shape):
-            continue
-        if gate.shape[1] == whole.shape[1] and all(size == 1 for size in gate.shape[2:]):
-            stretch.outputs[0].replace_all_uses_with(whole)
-            stretch.replace_input_with(0, gate)
-            stretch.outputs[0].shape = gate.shape
-            product.replace_input_with(at, stretch.outputs[0])
-            return
+    def is_relu6(self, value: Any) -> bool:
+        return value.producer() is not None and relu_limit(value.producer()) == 6
 
+    def relax(self, stretch: Any, clamped: Any) -> None:
+        relu = ir.node("Relu", clamped.producer().inputs[:1])
+        relu.outputs[0].type, relu.outputs[0].shape = clamped.type, clamped.shape
+        self.graph.insert_before(clamped.producer(), relu)
+        self.set_operand(stretch, 0, relu.outputs[0])
+        if not clamped.uses() and not clamped.is_graph_output():
+            self.graph.remove(clamped.producer(), safe=True)
 
-def _merged_stretches(graph: ir.Graph, quantizers: list[TensorQuantizer]) -> list[ir.Node]:
-    """One for each tensor and set of factors."""
-    kept: dict[Any, ir.Node] = {}
-    for node in [node for node in graph if is_placeholder(node, "Stretch")]:
-        first = kept.setdefault((node.inputs[0], factors_of(quantizers[index_of(node)]).numpy().tobytes()), node)
-        if first is not node:
-            node.outputs[0].replace_all_uses_with(first.outputs[0])
-            graph.remove(node, safe=True)
-    return list(kept.values())
+    def shape(self, value: Any) -> tuple[Any, ...]:
+        return tuple(value.shape or ())
 
-
-def fold_stretches(graph: ir.Graph, quantizers: list[TensorQuantizer], weights: list[Weight]) -> None:
-    """Adds to `weights` those whose output scales take on factors."""
-    for stretch in _merged_stretches(graph, quantizers):
-        folding = _Folding(factors_of(quantizers[index_of(stretch)]), quantizers, weights)
-        _relax_relu6(stretch, quantizers)
-        if folding.can_absorb(stretch.inputs[0]):
-            stretch.outputs[0].replace_all_uses_with(folding.absorb(stretch.inputs[0]))
-            graph.remove(stretch, safe=True)
-        else:
-            _move_onto_gate(stretch)
+    def move_before(self, stretch: Any, product: Any, position: int) -> None:
+        gate = self.operands(product)[position]
+        stretch.replace_all_uses_with(product)
+        self.set_operand(stretch, 0, gate)
+        stretch.shape = gate.shape
+        self.set_operand(product, position, stretch)

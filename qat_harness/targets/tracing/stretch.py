@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import replace
 from enum import Enum, auto
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -35,7 +35,7 @@ def factors_of(quantizer: TensorQuantizer) -> Tensor:
     return quantizer.factors.flatten()
 
 
-def clamp_by_six(quantizers: Iterable[TensorQuantizer]) -> bool:
+def _clamp_by_six(quantizers: Iterable[TensorQuantizer]) -> bool:
     """A ReLU6 is not homogeneous. But factors are at least 1, so a range that ends by 6 clamps all that it would."""
     grids = [quantizer.grid() for quantizer in quantizers]
     zero_points = [0 if grid.zero_point is None else grid.zero_point for grid in grids]
@@ -43,10 +43,26 @@ def clamp_by_six(quantizers: Iterable[TensorQuantizer]) -> bool:
 
 
 class Folding(ABC, Generic[Value]):
-    """Moves one `Stretch`, in a subclass's kind of graph. `can_absorb` only looks; `absorb` then changes the graph."""
+    """Decides what moves where. A subclass reads and edits its kind of graph."""
 
-    def __init__(self, factors: Tensor, quantizers: list[TensorQuantizer], weights: list[Weight]) -> None:
-        self.factors, self.quantizers, self.weights = factors, quantizers, weights
+    factors: Tensor  # of the `Stretch` that is on its way
+
+    def __init__(self, graph: Any, quantizers: list[TensorQuantizer], weights: list[Weight]) -> None:
+        self.graph, self.quantizers, self.weights = graph, quantizers, weights
+
+    @abstractmethod
+    def stretches(self) -> list[Value]: ...
+
+    @abstractmethod
+    def rounders(self, stretch: Value) -> list[int]:
+        """The indices of the quantizers that read it."""
+
+    @abstractmethod
+    def shape(self, value: Value) -> tuple[Any, ...]:
+        """Empty if it is not known."""
+
+    @abstractmethod
+    def is_relu6(self, value: Value) -> bool: ...
 
     @abstractmethod
     def maker(self, value: Value) -> Maker: ...
@@ -64,15 +80,56 @@ class Folding(ABC, Generic[Value]):
 
     @abstractmethod
     def index(self, value: Value) -> int:
-        """That of a `Shrink`'s quantizer, or of a layer's weight."""
+        """That of a `Stretch`'s or a `Shrink`'s quantizer, or of a layer's weight."""
 
     @abstractmethod
     def set_weight(self, value: Value, index: int) -> None: ...
 
+    @abstractmethod
+    def replace(self, value: Value, by: Value) -> None:
+        """For all its readers, and removes its maker."""
+
+    @abstractmethod
+    def relax(self, stretch: Value, clamped: Value) -> None:
+        """Lets it read a ReLU in place of that ReLU6."""
+
+    @abstractmethod
+    def move_before(self, stretch: Value, product: Value, position: int) -> None:
+        """From the product's result to that operand."""
+
+    def fold(self) -> None:
+        """Adds to `weights` those whose output scales take on factors."""
+        for stretch in self._merged_stretches():
+            self.factors, source = self._factors_of(stretch), self.operands(stretch)[0]
+            if self.is_relu6(source) and _clamp_by_six(self.quantizers[at] for at in self.rounders(stretch)):
+                self.relax(stretch, source)
+                source = self.operands(stretch)[0]
+            if self.can_absorb(source):
+                self.replace(stretch, self.absorb(source))
+            elif (position := self._gate_of(source)) is not None:
+                self.move_before(stretch, source, position)
+
+    def _factors_of(self, value: Value) -> Tensor:
+        return factors_of(self.quantizers[self.index(value)])
+
+    def _merged_stretches(self) -> list[Value]:
+        """One for each tensor and set of factors."""
+        kept: dict[Any, Value] = {}
+        for stretch in self.stretches():
+            first = kept.setdefault((self.operands(stretch)[0], self._factors_of(stretch).numpy().tobytes()), stretch)
+            if first is not stretch:
+                self.replace(stretch, first)
+        return list(kept.values())
+
+    def _gate_of(self, value: Value) -> int | None:
+        """The position of a product's operand with one value for each channel, which is cheaper to stretch."""
+        if self.maker(value) is not Maker.PRODUCT or self.is_shared(value) or len(whole := self.shape(value)) < 2:
+            return None
+        wanted = (whole[1], *[1] * (len(whole) - 2))
+        return next((at for at, each in enumerate(self.operands(value)) if self.shape(each)[1:] == wanted), None)
+
     def _cancels(self, value: Value) -> bool:
-        if self.maker(value) is not Maker.SHRINK:
-            return False
-        return torch.equal(factors_of(self.quantizers[self.index(value)]), self.factors)
+        return self.maker(value) is Maker.SHRINK and torch.equal(self._factors_of(value), self.factors)
 
     def can_absorb(self, value: Value) -> bool:
         if self._cancels(value):
