@@ -121,8 +121,8 @@ class Simulation:
     def _read_once(self, name: str, weight: Tensor) -> Tensor:
         """`weight`, for one operation that makes a new tensor of its gradient."""
         quantized = self.weight(name, weight)
-        is_ours = self.reused is None and quantized is not weight and can_be_bypassed(self.quantizer(name))
-        return spending_gradient(quantized) if is_ours else quantized
+        is_new = quantized.requires_grad and self.reused is None and quantized is not weight
+        return spending_gradient(quantized) if is_new and can_be_bypassed(self.quantizer(name)) else quantized
 
     def _kept_weight(self, name: str, weight: Tensor) -> Tensor:
         quantizer = self.quantizer(name)

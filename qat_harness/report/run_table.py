@@ -11,6 +11,7 @@ from qat_harness.results import STAGES, Result, measured_files, reported, setbac
 from qat_harness.targets import exporter, target_named
 
 _CLOSENESS = {"kl": ("KL", ".4f"), "same_top": ("same top", ".1%")}  # to the float model
+_FEW_PREDICTIONS = 100
 
 
 def _slower_remark(deployed: Result) -> str:
@@ -74,6 +75,12 @@ def _search_remark(found: Result, metric: str, runtime: str) -> str:
     return remark
 
 
+def _ptq_lost_nothing(result: Result) -> bool:
+    stages = result["stages"]
+    before, after = stages.get("sparse", stages["float"])["val"], stages["ptq"]["val"]
+    return None not in (before, after) and (after >= before if result["higher_is_better"] else after <= before)
+
+
 def print_run(console: Console, result: Result) -> None:
     metric, stages = result["metric"], result["stages"]
     closeness = {key: shown for key, shown in _CLOSENESS.items() if any(key in each for each in stages.values())}
@@ -102,6 +109,10 @@ def print_run(console: Console, result: Result) -> None:
     console.print(table)
     remarks = [f"* {text}" for text in stalled.values()]
     remarks += [remark for name, each in result["deployed"].items() for remark in file_remarks(name, each, target)]
+    if "qat" in stalled and stages["qat"].get("best_epoch") == 0 and _ptq_lost_nothing(result):
+        remarks.insert(len(stalled), "PTQ had lost nothing on the validation split, so QAT had nothing to win back.")
+    if ran and wording.is_fraction(metric) and 0 < (count := ran[counted].get("predictions", 0)) < _FEW_PREDICTIONS:
+        remarks.append(f"The test split gives only {count} predictions, so these scores are rough.")
     if len(ran) > 1:
         remarks.append(f"The score that counts is that of the {wording.source(counted)}, as is the float size.")
     if "max_drop" in result:

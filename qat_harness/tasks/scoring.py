@@ -23,6 +23,7 @@ class Scored(NamedTuple):
     value: float
     agreement: float | None
     closeness: dict[str, float]  # to the float model
+    predictions: int  # that `agreement` is a share of
 
 
 class SelfScoring(Task):
@@ -76,7 +77,7 @@ def score(
                     closeness[name].update(values.cpu())
         value = value_of(metric, task)
     means = {name: float(each.compute()) for name, each in closeness.items()}
-    return Scored(value, None if beside is None else float(agreement.compute()), means)
+    return Scored(value, None if beside is None else float(agreement.compute()), means, int(agreement.count))
 
 
 @contextmanager

@@ -43,7 +43,7 @@ READERS = {
 def each_key_changed(settings, prefix=""):
     """Each leaf's name, with settings that differ in it alone. They are not validated, so any value will do."""
     for name, field in type(settings).model_fields.items():
-        key, value = prefix + (field.alias or name), getattr(settings, name)
+        key, value = prefix + (field.key), getattr(settings, name)
         if isinstance(value, Settings):
             for leaf, changed in each_key_changed(value, f"{key}."):
                 yield leaf, settings.model_copy(update={name: changed})

@@ -1,15 +1,18 @@
 """Tables and plots of results that mix files and simulations, made from the stored version 1 result."""
 
+import io
 import json
 import math
 
 import pytest
+from rich.console import Console
 
 import qat_harness as qh
 from qat_harness.cli.report import report
 from qat_harness.report import wording
 from qat_harness.report.disagreement import disagreements
 from qat_harness.report.plots import stages_figure
+from qat_harness.report.run_table import print_run
 from tests.pipeline.jobs import ROOT
 
 STORED = ROOT / "tests/stored/v1"
@@ -138,3 +141,15 @@ def test_a_mild_warning_is_shown_and_stays_text(tmp_path, capsys):
 
 def test_agreement_is_shown_as_a_percentage():
     assert (wording.score(0.975, "agreement"), wording.change(-0.025, "agreement")) == ("97.50%", "-2.50")
+
+
+@pytest.mark.parametrize(("ptq", "predictions", "remarks"), [(0.5, 10, 2), (0.49, 100, 0)])
+def test_a_runs_table_says_when_qat_had_nothing_to_win_and_when_the_test_split_is_small(ptq, predictions, remarks):
+    result = json.loads((STORED / "result.json").read_text())
+    stages = result["stages"]
+    stages["sparse"] = stages["float"] | {"val": 0.5}
+    stages["ptq"]["val"] = ptq
+    stages["qat"] |= {"best_epoch": 0, "history": [{}]}
+    result["deployed"]["onnx"]["predictions"] = predictions
+    print_run(Console(file=(printed := io.StringIO()), width=400), result)
+    assert sum(each in printed.getvalue() for each in ("nothing to win back", "only 10 predictions")) == remarks

@@ -46,7 +46,8 @@ def _scores(bench: Workbench, target: Target, subject: Subject, path: Path, base
     agreement = scored.agreement
     assert agreement is not None
     val = score(bench.task, file, bench.data.val, model=subject.model).value
-    found: dict[str, Any] = {"val": val, "test": scored.value, "agreement": agreement} | scored.closeness
+    found: dict[str, Any] = {"val": val, "test": scored.value, "agreement": agreement}
+    found |= {"predictions": scored.predictions} | scored.closeness
     disagrees = agreement < _LEAST_AGREEMENT and not target.for_language_models  # those judge by the divergence
     sentences = [f"Only {agreement:.2%} of the predictions agree with the simulation."] if disagrees else []
     if where := target.disagreement(subject, path, always=disagrees):
