@@ -36,7 +36,7 @@ READERS = {
     "calibration.max_drop": {"max_drop"},
     "sensitivity": {"sensitivity"},
     "export": {"max_drop"},
-    "deploy": {"max_drop", "float_export"},
+    "deploy": {"max_drop", "trial_export", "float_export"},
 }
 
 

@@ -16,7 +16,7 @@ _READ_ONLY_BY: dict[str, tuple[str, ...]] = {
     "calibration.batches": ("statistics", "sensitivity", "max_drop", "ptq", "qat"),
     "calibration.max_drop": ("max_drop",),
     "export": ("max_drop",),
-    "deploy": ("max_drop", "float_export"),
+    "deploy": ("max_drop", "trial_export", "float_export"),
     "sensitivity": ("sensitivity",),
     # These say what to do with the table.
     "sensitivity.enabled": (),

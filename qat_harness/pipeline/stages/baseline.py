@@ -84,7 +84,7 @@ def try_exports(stages: Stages) -> None:
     for name, target in targets.items():
         try:
             stages.run(
-                "float_export", {"trial": type(target).__name__}, lambda *_, each=target: _try_export(bench, each)
+                "trial_export", {"target": type(target).__name__}, lambda *_, each=target: _try_export(bench, each)
             )
         except Exception as error:  # the model's code and the exporter may raise anything
             keys = " ".join(f"deploy.{key}={value}" for key, value in asked.items())

@@ -39,6 +39,7 @@ VERSIONS = {
     "max_drop": 5,
     "ptq": 6,
     "qat": 6,
+    "trial_export": 1,
     "float_export": 2,
     "sensitivity": 6,
 }
