@@ -34,14 +34,15 @@ def step(model, optimizer, ids):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--repeats", type=int, default=11)
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 4], help="of 256 tokens each")
     given = parser.parse_args()
     dense = transformers.AutoModelForCausalLM.from_pretrained(given.model, dtype=torch.float32, use_cache=False).train()
-    ids = torch.randint(dense.config.vocab_size, (4, 256))
+    ids = torch.randint(dense.config.vocab_size, (max(given.batch_sizes), 256))
     variants = {"q4_0": partial(ours, "q4_0"), "torchao": torchao}
     models = {"float": dense} | {name: make(copy.deepcopy(dense), ids[:1, :16]) for name, make in variants.items()}
     optimizers = {name: torch.optim.AdamW(model.parameters(), 1e-6, fused=True) for name, model in models.items()}
-    for batch in (ids[:1], ids):
+    for batch in (ids[:size] for size in given.batch_sizes):
         times = rounds({name: partial(step, models[name], optimizers[name], batch) for name in models}, given.repeats)
         cells = ", ".join(f"{name} {ratio(times[name], times['float'])}" for name in variants)
         print(f"{batch.numel()} tokens, {statistics.median(times['float']):.0f} ms in float: {cells}", flush=True)

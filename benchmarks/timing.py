@@ -1,5 +1,6 @@
 """Timing that the benchmarks share."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable
@@ -8,10 +9,10 @@ Runs = dict[str, Callable[[], object]]
 
 
 def rounds(runs: Runs, repeats: int) -> dict[str, list[float]]:
-    """Milliseconds in each round. The runs take turns, after two calls each to warm up."""
+    """Milliseconds in each round, after two to warm up. The order changes, since a run inherits the last one's heap."""
     times: dict[str, list[float]] = {name: [] for name in runs}
-    for _ in range(repeats + 2):
-        for name, run in runs.items():
+    for turn in range(repeats + 2):
+        for name, run in random.Random(turn).sample(list(runs.items()), len(runs)):
             began = time.perf_counter()
             run()
             times[name].append(1000 * (time.perf_counter() - began))

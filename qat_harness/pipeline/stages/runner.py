@@ -192,8 +192,8 @@ class Stages:
             "history": [e for step in extra for e in step["history"]],
         }
         artifact = {key: value for key, value in steps[-1].artifact.items() if key != "warning"} | totals
-        if warnings := [step["warning"] for step in extra if "warning" in step.artifact]:
-            artifact["warning"] = " ".join(warnings)
+        if extra and all("warning" in step.artifact for step in extra):  # if any part did good, so did the control
+            artifact["warning"] = extra[-1]["warning"]
         return Stage(artifact, all(step.cached for step in extra or steps))
 
     def qat(self, calibrated: Stage, dense: Stage) -> Stage:
