@@ -6,6 +6,9 @@
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
 
 #define SLACK (1.0f + 0x1p-21f)
 #define LARGEST_PAIR 128
@@ -36,6 +39,14 @@ INLINE float float_of(uint32_t bits) {
     float x;
     memcpy(&x, &bits, 4);
     return x;
+}
+
+/* glibc maps an output this large anew in each step, and touching its small pages would take longer than the kernel. */
+INLINE void prefer_huge_pages(void *begin, int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+    const int64_t huge = 1 << 21, skipped = -(uintptr_t)begin % huge;
+    if (begin && bytes >= 8 * huge) madvise((char *)begin + skipped, (bytes - skipped) / huge * huge, MADV_HUGEPAGE);
+#endif
 }
 
 /* NaN passes. */
@@ -154,6 +165,7 @@ void rows_forward(const float *x, float *y, float *rectified, uint32_t *masks, i
     const int64_t size = 32 * lanes, chunks = (columns + size - 1) / size;
     const float bottom = relu ? 0.0f : -INFINITY, top = relu == 6 ? 6.0f : INFINITY;
     const Pass pass = {x, factors, y, rectified, remainders, run, count, lanes, bottom, top};
+    if (y != x) prefer_huge_pages(y, rows * columns * sizeof(float));
 #pragma omp parallel for num_threads(threads) if (threads > 1)
     for (int64_t job = 0; job < rows * chunks; job++) {
         const int64_t row = job / chunks, begin = row * columns + job % chunks * size;
@@ -303,6 +315,8 @@ void groups_forward(const void *x, void *y, uint8_t *mask, float *slope, const f
     const int64_t scaling = rounding->scaling, together = MAX(TILE / run, 1), groups = size / run;
     const int64_t pieces = rounding->fits ? 1 : (run + TILE - 1) / TILE, jobs = (groups + together - 1) / together * pieces;
     const float whole = scaling == FP8_SHARE ? MAX(*first, 1e-12f) / (448 * rounding->qmax) : 1;
+    prefer_huge_pages(y, size * (is_bfloat16 ? 2 : 4));
+    prefer_huge_pages(mask, size);
 #pragma omp parallel for num_threads(threads) if (threads > 1)
     for (int64_t job = 0; job < jobs; job++) {
         const int64_t group = job / pieces * together, here = MIN(together, groups - group);
