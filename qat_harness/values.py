@@ -5,7 +5,6 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from numbers import Real
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -92,9 +91,10 @@ def _float(value: Any) -> float:
 
 def _int(value: Any) -> int:
     with suppress(TypeError, ValueError, OverflowError):
-        if isinstance(value, Real) and float(value).is_integer():
-            return math.floor(value)
-        return int(value.removesuffix(".0")) if isinstance(value, str) else operator.index(value)
+        if isinstance(value, str):
+            return int(value.removesuffix(".0"))
+        if int(value) == value:
+            return int(value)
     raise _should_be("a valid integer", value)
 
 
