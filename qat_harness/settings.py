@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple, NoReturn, Self
 
 from qat_harness.errors import ConfigError, suggestion
-from qat_harness.values import read_as, under_key
+from qat_harness.values import BadValueError, read_as, under_key
 
 _REQUIRED: Any = object()
 
@@ -72,13 +72,15 @@ class Settings:
                 hint = suggestion(str(key), known) or f" The keys are {', '.join(known)}."
                 raise ValueError(f"unknown key {key!r}.{hint}")
         for name, (kind, default, key) in cls.model_fields.items():
-            if key in others or default is _REQUIRED:
+            if key in others:
                 with under_key(key):
-                    if key not in others:
-                        raise ValueError("Field required")
                     values[name] = read_as(kind, others.pop(key))
+            elif default is _REQUIRED:
+                raise BadValueError("Field required", (key,))
         built = cls.model_construct(**values)
-        vars(built).update(cls._as_read(dict(built)), **({"_others": others} if others else {}))
+        vars(built).update(cls._as_read(dict(built)))
+        if others:
+            vars(built)["_others"] = others
         built._check()
         return built
 

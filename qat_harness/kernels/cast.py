@@ -115,18 +115,9 @@ class Groups(NamedTuple):
         for each in (cast.first, cast.second, cast.log_gain, cast.signs):
             if each is not None and not _is_row(each, size, x):
                 return None
-        if cast.only_rounds:
-            return found
-        if not cast.rounding.is_plain:
+        if not (cast.only_rounds or cast.rounding.is_plain):
             return None
-        if (factors := cast.factors) is None:
-            return found
-        fits = 0 < factors.ndim <= x.ndim and _is_row(factors, x.shape[-factors.ndim], x)
-        return (
-            found
-            if fits and factors.numel() == factors.shape[0] and cast.learned is None and not cast.rounding.pairs
-            else None
-        )
+        return found if cast.factors is None or _can_stretch(x, cast, cast.factors) else None
 
     @classmethod
     def of_factors(cls, x: Tensor, factors: Tensor | None) -> "Groups":
@@ -148,6 +139,12 @@ _ONE = Groups(1, 1)
 def _is_row(numbers: Tensor, size: int, x: Tensor) -> bool:
     is_plain = numbers.dtype == torch.float32 and numbers.is_contiguous()
     return is_plain and numbers.numel() == size and numbers.device == x.device
+
+
+def _can_stretch(x: Tensor, cast: Cast, factors: Tensor) -> bool:
+    if cast.learned is not None or cast.rounding.pairs or not 0 < factors.ndim <= x.ndim:
+        return False
+    return factors.numel() == len(factors) and _is_row(factors, x.shape[-factors.ndim], x)
 
 
 @functools.lru_cache(4096)

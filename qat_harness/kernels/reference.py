@@ -5,12 +5,12 @@ from torch import Tensor
 
 from qat_harness.kernels.cast import GIVEN, Cast
 from qat_harness.kernels.saved import Gradients, Saved, plain_backward
-from qat_harness.numerics.grid import SLACK, Grid, codes, values
+from qat_harness.numerics.grid import Grid, codes, values, within
 
 
 def _inside(steps: Tensor, grid: Grid) -> Tensor:
     zero_point = 0 if grid.zero_point is None else grid.zero_point
-    return (steps >= (grid.qmin - zero_point) * SLACK) & (steps <= (grid.qmax - zero_point) * SLACK)
+    return within(steps, grid.qmin - zero_point, grid.qmax - zero_point)
 
 
 def differentiable(x: Tensor, grid: Grid, relu: bool) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qat_harness.kernels.cast import Groups
-from qat_harness.numerics.grid import SLACK
+from qat_harness.numerics.grid import within
 
 Gradients = tuple[Tensor, Tensor | None]  # of `x`, and of what is `learned`
 
@@ -52,7 +52,7 @@ def _derivative(slope: Tensor, saved: Saved) -> Tensor:
         moved = torch.where(kept == CLIPPED, high, torch.where(kept == -CLIPPED, low, kept.float() / PER_STEP))
     else:
         steps = kept.float() / scale
-        moved = steps.round().clamp(low, high) - torch.where((steps >= low * SLACK) & (steps <= high * SLACK), steps, 0)
+        moved = steps.round().clamp(low, high) - torch.where(within(steps, low, high), steps, 0)
     return (moved * factor).contiguous().as_strided(slope.shape, saved.strides)
 
 

@@ -151,9 +151,9 @@ class Triton:
         is_ordered = slope is not None and torch.are_deterministic_algorithms_enabled()
         if torch.is_grad_enabled() or not _is_served(grad) or is_ordered:
             return plain_backward(grad, [masks & 1 != 0, masks & 2 != 0], saved, rectified_grad)
-        sums = (
-            None if shape is None else spare.pop().view(shape) if spare else grad.new_zeros(shape, dtype=torch.float32)
-        )
+        sums = None
+        if shape is not None:
+            sums = spare.pop().view(shape) if spare else grad.new_zeros(shape, dtype=torch.float32)
         return _BACKWARD(*all_laid_out(strides, grad, rectified_grad, masks, slope), grids, sums, *groups), sums
 
 

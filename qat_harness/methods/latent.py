@@ -28,7 +28,8 @@ class LatentWeight(StandIn):
         self.learns_range = self.own.static and not (self.own.spec.power_of_two or self.own.spec.own_blocks)
         self.range = self.own.stored_range()
         if self.own.log_gain is not None:
-            self.range = (self.range[0] * self.own.learned().exp(), self.range[1] * self.own.learned().exp())
+            gain = self.own.learned().exp()
+            self.range = (self.range[0] * gain, self.range[1] * gain)
         self.moved, self.log_gain = torch.zeros_like(self.start), torch.zeros_like(self.range[1])
         self.round()
 

@@ -9,7 +9,14 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from qat_harness.nn.folding import fitting_scale, folded_bias, folded_scale, gain_of, per_output, simulated_gain
+from qat_harness.nn.folding import (
+    changes_codes,
+    fitting_scale,
+    folded_bias,
+    folded_scale,
+    gain_of,
+    per_output,
+)
 from qat_harness.nn.simulation import Simulation, StandIn, runners, standing_in
 from qat_harness.numerics.grid import Grid
 from qat_harness.numerics.pieces import grid_of_rows, row_slices
@@ -62,7 +69,7 @@ def _frozen(runner: Simulation, name: str, weight: Tensor, bias: Tensor | None) 
     arranged = runner.arranged(name, weight)
     grid = quantizer.grid(arranged)
     codes = quantizer.codec.encode(arranged, quantizer.codec.spread(grid, arranged))
-    if norm is not None and simulated_gain(norm, quantizer.spec) is None:
+    if norm is not None and not changes_codes(quantizer.spec):
         codes *= per_output(torch.where(gain_of(norm) < 0, -1, 1), codes)
     grid = grid._replace(scale=folded_scale(norm, quantizer.spec, grid.scale))
     bias = folded_bias(norm, bias)

@@ -126,7 +126,7 @@ class Simulation:
 
     def _kept_weight(self, name: str, weight: Tensor) -> Tensor:
         quantizer = self.quantizer(name)
-        is_steady = _is_active(quantizer) and simulated_gain(self.batch_norm, quantizer.spec) is None
+        is_steady = _is_active(quantizer) and (self.batch_norm is None or not changes_codes(quantizer.spec))
         is_plain = isinstance(weight, nn.Parameter) and torch.is_grad_enabled() and can_remember()
         if self.kept is None or not (is_steady and is_plain) or quantizer.spec.moving_average:
             return self.quantized_weight(name, weight)

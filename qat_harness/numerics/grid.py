@@ -84,6 +84,11 @@ def values(stored: Tensor, grid: Grid) -> Tensor:
     return (stored.float() if grid.zero_point is None else stored.float() - grid.zero_point) * grid.scale
 
 
+def within(steps: Tensor, low: Tensor | int, high: Tensor | int) -> Tensor:
+    """Where the gradient passes. The ends are codes less the zero point."""
+    return (steps >= low * SLACK) & (steps <= high * SLACK)
+
+
 def straight_through(x: Tensor, quantized: Tensor, inside: Tensor | None = None) -> Tensor:
     """`quantized`, in the dtype of `x` and with its gradient, everywhere or only `inside`."""
     quantized = quantized.to(x.dtype)

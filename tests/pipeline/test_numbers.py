@@ -80,6 +80,7 @@ def test_every_deployed_number_is_the_files_own(other_files, quick):
         each = found["deployed"][name]
         assert each["agreement"] == share(predicted[name] == predicted["simulated"]) and "Only" in each["warning"]
         assert each["bytes"] == Path("out", file).stat().st_size
+        assert each["predictions"] == len(predicted[name])
         cells = f"({name}) {each['test']:.2%} {100 * (each['test'] - control):+.2f} {each['agreement']:.2%}"
         assert cells in ended.said
 

@@ -16,7 +16,7 @@ from qat_harness.methods import driver
 from qat_harness.methods.ranges.method import weight_range
 from qat_harness.nn.adapters import merged
 from qat_harness.nn.calling import call, evaluating, map_tensors, named_arguments
-from qat_harness.nn.folding import simulated_gain
+from qat_harness.nn.folding import changes_codes
 from qat_harness.nn.frames import WrappedForward
 from qat_harness.nn.registry import kind_of
 from qat_harness.nn.simulation import runners
@@ -99,7 +99,7 @@ def _as_modelopt_has_it(model: nn.Module, plan: Plan) -> Plan:
     specs, layers = {each.slots[0]: each.spec for each in apart}, []
     for layer in plan.layers:
         norm: Any = layer.batch_norm and model.get_submodule(layer.batch_norm)
-        has_say = norm and simulated_gain(norm, specs[join(layer.name, "weight_quantizer")]) is not None
+        has_say = norm and changes_codes(specs[join(layer.name, "weight_quantizer")])
         layers.append(layer.changed(batch_norm=None) if has_say else layer)
     return plan.changed(quantizers=apart, layers=layers)
 
